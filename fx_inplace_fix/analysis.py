@@ -1,0 +1,68 @@
+"""Gathers a model's report from its traces, and from a trial run where tracing stops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+from torch import nn
+
+from .core.errors import UsageError
+from .core.hazard import Hazard, Obstacle, merged
+from .core.models import forward_of
+from .pipeline import Analysis, analyse, analyse_model, analyse_modes, in_mode
+from .report.report import Report
+from .trace.signature import Call, Signature
+from .trial import observe, trial
+
+
+def report_on(model: nn.Module, examples: Call | None) -> Report:
+    analyses = analyse_model(model, examples, nn.Module())
+    modes = list(dict.fromkeys(analysis.flags for analysis in analyses))
+    own = analyses[: len(modes)]  # The rest are for any shape, or for optional arguments.
+    general = analyses[len(modes) :] if examples else own
+    graphs = [g if a.obstacle and not g.obstacle else a for a, g in zip(own, general)]
+    tiers: dict[str, Obstacle | None] = {}
+    for analysis in graphs:
+        tiers.setdefault(analysis.mode, analysis.obstacle)
+
+    if examples is None:
+        traces = own + [a for a in analyses[len(modes) :] if a.trace.complete]
+        complete = all(analysis.trace.complete for analysis in own)
+        traces += [] if complete else list(_parts_of(model))
+        hazards = [hazard for analysis in traces for hazard in analysis.hazards.values()]
+        return Report(merged(hazards), tiers, graphs, lambda: traces, complete, has_examples=False)
+
+    hazards = [hazard for analysis in own for hazard in _hazards_of(model, analysis, own[0])]
+    return Report(merged(hazards), tiers, graphs, lambda: [_recorded(model, a) for a in own])
+
+
+def _hazards_of(model: nn.Module, analysis: Analysis, present: Analysis) -> list[Hazard]:
+    if analysis.trace.obstacle is None:
+        return list(analysis.hazards.values())
+    # The examples need only fit the present mode: a detector wants targets in train mode alone.
+    with in_mode(model, analysis.flags), suppress(*() if analysis is present else (UsageError,)):
+        return observe(model, analysis.call)
+    return []
+
+
+def _recorded(model: nn.Module, analysis: Analysis) -> Analysis:
+    """For a forward that cannot be traced, the record of one run on the examples."""
+    if analysis.trace.obstacle is None:
+        return analysis
+    with in_mode(model, analysis.flags), trial(model, analysis.call) as call:
+        return analyse(model, call, nn.Module(), exact=True, lenient=True)
+
+
+def _parts_of(model: nn.Module) -> Iterator[Analysis]:
+    """Traces of the submodules, each on its own, as far down as it takes."""
+    for child in model.children():
+        if next(child.children(), None) is None and type(child).__module__.startswith("torch."):
+            continue
+        found = []
+        if type(child).forward is not nn.Module.forward:
+            call = Signature(forward_of(child)).likely_calls()[0]
+            found = analyse_modes(child, call, nn.Module(), exact=False)
+        yield from found
+        if not found or not all(analysis.trace.complete for analysis in found):
+            yield from _parts_of(child)

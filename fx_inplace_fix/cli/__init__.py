@@ -1,0 +1,1 @@
+"""The `fx-inplace-fix` command."""

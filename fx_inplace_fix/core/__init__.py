@@ -1,0 +1,1 @@
+"""What every stage shares: hazards, source places, errors, and access to torch."""

@@ -1,0 +1,74 @@
+"""Small questions about tensors and their memory."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+from . import torch_private as private
+from .hazard import Cause
+
+PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
+
+
+def root_of(tensor: Tensor) -> Tensor:
+    """The tensor that `tensor` is a view of, or else itself."""
+    base = private.base_of(tensor)
+    return tensor if base is None else base
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """The one Python object for this memory. Sparse and wrapper tensors have none."""
+    try:
+        return tensor.untyped_storage()
+    except RuntimeError:
+        return None
+
+
+def is_parameter(tensor: Tensor) -> bool:
+    return issubclass(type(tensor), nn.Parameter)  # isinstance runs a slow metaclass hook.
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
+        return False
+    if a.layout is not torch.strided:
+        a, b = a.to_dense(), b.to_dense()
+    return a.is_meta or torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def exact_copy(tensor: Tensor) -> Tensor:
+    """A detached copy with the same strides, even where they overlap or leave gaps."""
+    tensor = tensor.detach()
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+        return tensor.clone()
+    if tensor.numel() == 0 or tensor.is_quantized:
+        return tensor.clone()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    copy = tensor.as_strided((span,), (1,)).clone()
+    return copy.as_strided(tensor.shape, tensor.stride()).detach()
+
+
+def special_view(tensor: Tensor) -> Cause | None:
+    """Why autograd cannot rebuild this view's history after a write, if it cannot."""
+    if private.base_of(tensor) is None:
+        return None
+    return _SPECIAL_VIEWS.get(private.view_origin(tensor))
+
+
+_SPECIAL_VIEWS = {
+    private.ViewOrigin.MULTI_OUTPUT_NODE: Cause.SPLIT_OUTPUT,
+    private.ViewOrigin.IN_CUSTOM_FUNCTION: Cause.PASSED_THROUGH,
+}
+
+
+def leaf_refusal(tensor: Tensor) -> Cause | None:
+    root = root_of(tensor)
+    if not (tensor.requires_grad and root.requires_grad and root.is_leaf):
+        return None
+    return Cause.PARAMETER if is_parameter(root) else Cause.LEAF
+
+
+def refusal(tensor: Tensor) -> Cause | None:
+    """Why PyTorch would refuse a recorded write to `tensor`, if it would."""
+    return leaf_refusal(tensor) or special_view(tensor)

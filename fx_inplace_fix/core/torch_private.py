@@ -1,0 +1,216 @@
+"""Every private torch name that the library uses, so that a new release is checked here alone."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils.weak import WeakIdKeyDictionary
+
+_C: Any = torch._C
+_autograd = _C._autograd
+
+# Nested containers.
+tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
+tree_flatten_with_path = _pytree.tree_flatten_with_path
+keystr = _pytree.keystr
+
+# Tensors and their memory.
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+lazy_clone: Callable[[Tensor], Tensor] = Tensor._lazy_clone
+is_lazy: Callable[[Tensor], bool] = _C._is_cow_tensor
+data_address: Callable[[Tensor], int] = _C._data_address  # Unlike data_ptr(), copies nothing.
+replay_view: Callable[[Tensor, Tensor], Tensor | None] = Tensor._view_func
+torch_function_off = _C.DisableTorchFunction
+
+
+
+def memory_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+# Why autograd may refuse a write to a view.
+ViewOrigin = _autograd.CreationMeta
+view_origin = _autograd._get_creation_meta
+set_view_origin = _autograd._set_creation_meta
+
+# Saved-tensor hooks.
+PUSH_HOOKS = _autograd, "_push_saved_tensors_default_hooks"
+push_hooks = _autograd._push_saved_tensors_default_hooks
+pop_hooks = _autograd._pop_saved_tensors_default_hooks
+hooks_allowed: Callable[[], bool] = _autograd._saved_tensors_hooks_is_enabled
+in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+
+
+def top_hooks() -> Any:
+    return _autograd._top_saved_tensors_default_hooks(False)
+
+
+@contextmanager
+def hooks_forced() -> Iterator[None]:
+    """Allows saved-tensor hooks where `torch.func` has switched them off."""
+    message = _autograd._saved_tensors_hooks_get_disabled_error_message()
+    _autograd._saved_tensors_hooks_enable()
+    try:
+        yield
+    finally:
+        if message is not None:
+            _autograd._saved_tensors_hooks_disable(message, False)
+
+
+# The autograd engine.
+next_node_number: Callable[[], int] = _autograd._get_sequence_nr
+backward_id: Callable[[], int] = _C._current_graph_task_id
+backward_keeps_graph: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
+backward_will_run = _C._will_engine_execute_node
+running_node = _C._current_autograd_node
+SET_GRAD_ENABLED = _C._set_grad_enabled
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def read_saved_tensors(node: Any) -> None:
+    """Unpacks what `node` saved, which runs autograd's version check."""
+    for name in dir(node):
+        if name.startswith("_raw_saved_"):
+            getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name[4:])
+
+
+def in_function_forward() -> bool:
+    """Whether the `forward` of a custom autograd Function is running."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+# Checkpointing.
+_checkpoint: Any = torch.utils.checkpoint
+_generator = "_checkpoint_without_reentrant_generator"
+CHECKPOINT_STEPS = (
+    _checkpoint,
+    f"{_generator}_impl" if hasattr(_checkpoint, f"{_generator}_impl") else _generator,
+)
+
+
+def checkpoint_inputs(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The checkpointed function's own arguments, among those of `CHECKPOINT_STEPS` after it."""
+    return args[0] if CHECKPOINT_STEPS[1].endswith("_impl") else args[5:]
+
+
+def is_checkpoint_first_pass(pack: Callable[..., Any]) -> bool:
+    return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+# Torch function modes.
+modes_active: Callable[[], bool] = _C._is_torch_function_mode_enabled
+_device_constructors()  # Fills a cache now, which would otherwise keep a patched `torch.zeros`.
+
+
+def add_mode(mode: TorchFunctionMode) -> None:
+    """Slips `mode` under the active ones, so that their `with` blocks still pop their own."""
+    stack = _pop_modes()
+    stack.insert(bool(stack) and isinstance(stack[0], DeviceContext), mode)
+    _push_modes(stack)
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    _push_modes([other for other in _pop_modes() if other is not mode])
+
+
+def _pop_modes() -> list[Any]:
+    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+
+
+def _push_modes(modes: list[Any]) -> None:
+    for mode in modes:
+        _C._push_on_torch_function_stack(mode)
+
+
+# Operators.
+OPERATORS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
+ASSERT = torch._assert
+enter_autocast = torch.amp._enter_autocast
+exit_autocast = torch.amp._exit_autocast
+any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
+compiler_off = torch._disable_dynamo  # Unlike torch.compiler.disable, imports nothing until called.
+
+
+def schemas_of(operator: Any) -> list[Any]:
+    return [operator._schema] if hasattr(operator, "_schema") else [*operator._schemas.values()]
+
+
+def is_native_function(function: Any) -> bool:
+    return getattr(_C._VariableFunctions, function.__name__, None) is function or (
+        function.__module__ in {f"torch._C._{part}" for part in ("nn", "linalg", "fft", "special")}
+    )
+
+
+def autocast_arguments(region: Any) -> tuple[Any, ...]:
+    return region.device, region.fast_dtype, region._enabled, region._cache_enabled
+
+
+# Modules.
+MODULE_CALL = nn.Module, "_call_impl"
+COMPILED_CALL = "_compiled_call_impl"
+CHILDREN = "_modules"
+TENSOR_TABLES = "_parameters", "_buffers"
+FORWARD_HOOKS = "_forward_hooks", "_forward_pre_hooks"
+BACKWARD_HOOKS = "_backward_hooks", "_backward_pre_hooks"
+GLOBAL_HOOKS = [
+    getattr(nn.modules.module, f"_global{name}") for name in (*FORWARD_HOOKS, *BACKWARD_HOOKS)
+]
+
+
+def backward_hooks_of(module: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:
+    """The full hooks, the pre-hooks and the deprecated non-full hooks of `module`."""
+    full, non_full = module._get_backward_hooks()
+    return full, module._get_backward_pre_hooks(), non_full
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return vars(module).get(COMPILED_CALL) is not None or "_orig_mod" in module._modules
+
+
+# Distributed training.
+DDP_BROADCAST = nn.parallel.DistributedDataParallel, "_distributed_broadcast_coalesced"
+_gathered = WeakIdKeyDictionary()
+
+
+def sharded_original(parameter: Tensor) -> Tensor | None:
+    """The sharded parameter that FSDP gathered `parameter` from, if it did."""
+    if getattr(parameter, "_is_flat_param", False):
+        return parameter
+    states = sys.modules.get("torch.distributed._composable_state")
+    if states is None or not states._module_state_mapping:
+        return None
+    if parameter not in _gathered:
+        _gathered[parameter] = None
+        for reference in list(states._module_state_mapping.values()):
+            state = reference()
+            groups = getattr(state, "_fsdp_param_groups", None)
+            for group in groups or [getattr(state, "_fsdp_param_group", None)]:
+                for entry in getattr(group, "fsdp_params", ()):
+                    if hasattr(entry, "_unsharded_param"):
+                        _gathered[entry._unsharded_param] = entry.sharded_param
+    return _gathered[parameter]
+
+
+def is_sharded(module: nn.Module) -> bool:
+    sharded = ("FSDPModule", "FullyShardedDataParallel")
+    return any(base.__name__ in sharded for base in type(module).__mro__)

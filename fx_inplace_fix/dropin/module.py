@@ -1,0 +1,193 @@
+"""The converted model: a `GraphModule` that shares the original's state, and is of its class."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import fx, nn
+
+from ..core import torch_private as private
+from ..core.errors import UsageError
+from ..trace.signature import Call
+from . import stored
+from .dispatch import Dispatcher
+
+
+class _FxField:
+    """One of fx's attributes, unless the model has its own of that name."""
+
+    def __init__(self, get: Callable[[Any], Any]) -> None:
+        self.get = get
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, fixed: Any, owner: type) -> Any:
+        if fixed is None:
+            return self
+        model = fixed._fx.model
+        is_fx = isinstance(model, fx.GraphModule) and self.name != "meta"
+        return self.get(fixed) if is_fx or not hasattr(model, self.name) else getattr(model, self.name)
+
+    def __set__(self, fixed: Any, value: Any) -> None:
+        variant = fixed._fx.current()
+        if isinstance(value, fx.Graph) and variant is not None:
+            variant.use(value)
+        else:
+            setattr(fixed._fx.model, self.name, value)
+
+
+class _Forward:
+    """`forward`. One set on the instance, as accelerate does, would otherwise bypass the repair."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        @functools.wraps(original)
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return self._fx.call(self, MethodType(original, self), args, kwargs)
+
+        self.function = forward
+
+    def __get__(self, fixed: Any, owner: type) -> Any:
+        if fixed is None:
+            return self.function
+        own = fixed.__dict__.get("forward")
+        if own is None:
+            return MethodType(self.function, fixed)
+        return functools.wraps(own)(lambda *args, **kwargs: fixed._fx.call_guarded(own, args, kwargs))
+
+    def __set__(self, fixed: Any, forward: Any) -> None:
+        vars(fixed)["forward"] = forward
+
+    def __delete__(self, fixed: Any) -> None:
+        del vars(fixed)["forward"]
+
+
+def _graph_of(fixed: Any) -> fx.Graph:
+    variant = fixed._fx.current()
+    model = fixed._fx.model
+    graph = variant.graph if variant else fixed._fx.guard_graph(model.forward)
+    graph.owning_module = fixed
+    return graph
+
+
+def _code_of(fixed: Any) -> str:
+    return _graph_of(fixed).python_code("self").src
+
+
+class _Shell(fx.GraphModule):
+    """Holds what belongs to the converted model alone. Its `__dict__` is the original's."""
+
+    __slots__ = ("_fx", private.COMPILED_CALL)
+    _fx: Dispatcher
+    shape_env = None
+    _replace_hooks = _create_node_hooks = _erase_node_hooks = _deepcopy_hooks = ()  # type: ignore[assignment]
+
+    # fx's own versions would trace again, or print the graph. A model's own come first.
+    __str__ = object.__str__
+
+    def __setstate__(self, state: Any) -> None:
+        model, examples, outside_writes = stored.unpack(state)
+        _dress(self, model, examples, outside_writes)._fx.convert(stored.with_zeros(examples, model))
+
+
+class Converted:
+    """What comes before the model's own class."""
+
+    __slots__ = ()
+    _fx: Dispatcher
+
+    graph, _graph = _FxField(_graph_of), _FxField(_graph_of)
+    code, _code = _FxField(_code_of), _FxField(_code_of)
+    meta = _FxField(lambda fixed: fixed._fx.meta)
+    fx_extras = property(lambda self: self._fx.extras)
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        # `type(self)(...)`, as in a slice of a Sequential, builds an ordinary model.
+        return cls.__bases__[1](*args, **kwargs)
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Keeps this class out of the model's own registries of subclasses."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        # The state follows the empty object, so that the model may refer back to it.
+        return blank, (), stored.pack(self._fx.model, self._fx.examples, self._fx.outside_writes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = memo[id(self)] = blank()
+        twin.__setstate__(copy.deepcopy(self.__reduce_ex__(0)[2], memo))
+        return twin
+
+    def __copy__(self) -> Any:
+        twin = blank()
+        twin.__setstate__(self.__reduce_ex__(0)[2] | {"model": copy.copy(self._fx.model)})
+        return twin
+
+    def _replicate_for_data_parallel(self) -> Any:
+        replica = _take_class(blank(), self._fx.model._replicate_for_data_parallel())
+        replica._fx = self._fx
+        return replica
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        super()._apply(*args, **kwargs)  # type: ignore[misc]
+        self._fx.follow_cast()
+        return self
+
+    def recompile(self) -> None:
+        """Takes up edits of `graph`."""
+        for variant in self._fx.variants:
+            variant.use(variant.graph)
+
+
+def blank() -> Any:
+    """Stored models name this function, so it must stay here."""
+    return object.__new__(_Shell)
+
+
+def convert(model: nn.Module, examples: Call | None, outside_writes: bool) -> Any:
+    """The converted model, with no graphs yet."""
+    if isinstance(model, nn.modules.lazy.LazyModuleMixin):
+        raise UsageError(
+            f"A {type(model).__name__} changes its own class in its first call, which would undo "
+            "the conversion. Run one batch through it first, or wrap it in an `nn.Sequential`."
+        )
+    return _dress(blank(), model, examples, outside_writes)
+
+
+def original_of(model: Any) -> Any:
+    return model._fx.model if isinstance(model, Converted) else model
+
+
+def _dress(shell: Any, model: nn.Module, examples: Call | None, outside_writes: bool) -> Any:
+    object.__setattr__(shell, "_fx", Dispatcher(model, examples, outside_writes))
+    return _take_class(shell, model)
+
+
+def _take_class(shell: Any, model: nn.Module) -> Any:
+    object.__setattr__(shell, private.COMPILED_CALL, None)
+    object.__setattr__(shell, "__dict__", vars(model))
+    object.__setattr__(shell, "__class__", _class_for(type(model)))
+    return shell
+
+
+_classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
+
+
+def _class_for(cls: type) -> type:
+    """Named as the model's class is, because libraries look models up by that name."""
+    known = _classes.get(cls)
+    if known is None:
+        members = {
+            "forward": _Forward(cls.forward),  # type: ignore[attr-defined]
+            "__module__": cls.__module__,
+            "__qualname__": cls.__qualname__,
+            "__doc__": cls.__doc__,
+            private.COMPILED_CALL: inspect.getattr_static(_Shell, private.COMPILED_CALL),
+        }
+        known = _classes[cls] = type(cls)(cls.__name__, (Converted, cls, _Shell), members)  # type: ignore[misc]
+    return known

@@ -1,0 +1,1 @@
+"""What a call saves for backward, writes and aliases, as measured from PyTorch."""

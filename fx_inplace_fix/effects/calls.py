@@ -1,0 +1,142 @@
+"""How a call is named and taken apart, for functions, tensor methods and layers alike."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from itertools import chain, count
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..core.torch_private import OPERATORS
+
+# Arguments and layer attributes that change what a call saves, writes or returns.
+SWITCHES = (
+    "inplace",
+    "training",
+    "max_norm",
+    "use_input_stats",
+    "track_running_stats",
+    "return_indices",
+    "need_weights",
+)
+
+_METHODS = {
+    method: name
+    for name in sorted(dir(Tensor), key=lambda n: getattr(getattr(Tensor, n), "__name__", "") == n)
+    if inspect.isroutine(method := getattr(Tensor, name))
+}
+
+
+@cache
+def name_of(function: Callable[..., Any]) -> str:
+    """`Tensor.add_`, `Tensor.T`, `torch.add` or `F.relu`."""
+    if isinstance(function, OPERATORS):
+        return f"ops.{function}"
+    if function in _METHODS:
+        return f"Tensor.{_METHODS[function]}"
+    name = getattr(function, "__name__", type(function).__name__)
+    if name in ("__get__", "__set__"):
+        attribute = function.__self__  # type: ignore[attr-defined]
+        name = getattr(attribute, "__name__", None) or attribute.fget.__name__
+        return f"Tensor.{name}" if is_attribute(function) else f"Tensor.{name} ="
+    return f"F.{name}" if function.__module__ == "torch.nn.functional" else f"torch.{name}"
+
+
+def is_attribute(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__name__", None) == "__get__"
+
+
+def short_name(function: Callable[..., Any]) -> str:
+    return name_of(function).partition(".")[2]
+
+
+@cache
+def _parameters(function: Callable[..., Any]) -> tuple[list[str], dict[str, Any]]:
+    """The positional names and the defaults of a function that is written in Python."""
+    if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
+        return [], {}
+    parameters = inspect.signature(function).parameters.values()
+    names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return names, {p.name: p.default for p in parameters if p.default is not p.empty}
+
+
+def slots_of(callee: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments by parameter name where Python knows the names, else by position."""
+    if isinstance(callee, nn.Module):
+        callee, args = type(callee).forward, (None, *args)
+    names, defaults = _parameters(callee)
+    slots = dict(zip(chain(names, map(str, count(len(names)))), args))
+    return defaults | slots | dict(kwargs)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, dict):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, slice):
+        yield from tensors_in((value.start, value.stop, value.step))
+
+
+def map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `convert` to what the plain containers of an op's arguments hold."""
+    if type(value) in (list, tuple):
+        return type(value)([map_leaves(convert, item) for item in value])
+    if type(value) is dict:
+        return {key: map_leaves(convert, item) for key, item in value.items()}
+    if type(value) is slice:
+        return slice(*map_leaves(convert, (value.start, value.stop, value.step)))
+    if isinstance(value, tuple) and next(tensors_in(value), None) is not None:
+        items = [map_leaves(convert, item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return convert(value)
+
+
+def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def state_of(layer: nn.Module) -> dict[str, Tensor]:
+    """A layer's own tensors, under slots that cannot clash with its arguments'."""
+    named = [*layer.named_parameters(remove_duplicate=False), *layer.named_buffers()]
+    return {f".{name}": tensor for name, tensor in named}
+
+
+def key_of(callee: Any, slots: Mapping[str, Any]) -> str:
+    """The call's row in the table of effects, such as `nn.Dropout inplace training`."""
+    if isinstance(callee, nn.Module):
+        name, slots = f"nn.{type(callee).__name__}", {**vars(callee), **slots}
+    else:
+        name = name_of(callee)
+    on = (s for s in SWITCHES if (value := slots.get(s)) is not None and value is not False)
+    if "dropout" in name.lower() and type(slots.get("p")) in (int, float) and not slots["p"]:
+        on = (switch for switch in on if switch != "training")  # It drops nothing, as in eval mode.
+    return " ".join((name, *on))
+
+
+def form_of(slots: Mapping[str, Any]) -> str:
+    """Tells `x.max()` and `x.max(y)` from `x.max(dim)`, which returns something else."""
+    tensors = sum(isinstance(value, Tensor) for value in slots.values())
+    return f" ({tensors} tensors{'' if tensors == len(slots) else ' and options'})"
+
+
+def out_of_place(
+    function: Callable[..., Any], kwargs: Mapping[str, Any]
+) -> tuple[Callable[..., Any], dict[str, Any]] | None:
+    """The call that by PyTorch's naming gives the same values without a write."""
+    if kwargs.get("inplace"):
+        return function, {**kwargs, "inplace": False}
+    name = short_name(function)
+    if not name.endswith("_"):
+        return None
+    plain = f"__{name[3:]}" if name.startswith("__i") else name[:-1]
+    owner = Tensor if function in _METHODS else inspect.getmodule(function)
+    twin = getattr(owner, plain, None)
+    return None if twin is None else (twin, dict(kwargs))

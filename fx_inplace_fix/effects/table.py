@@ -1,0 +1,72 @@
+"""The shipped effects of PyTorch's ops and layers. `scripts/measure_effects.py` writes them."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from .calls import form_of, key_of
+from .facts import RESULT, Effects
+
+TABLE = Path(__file__).with_name("table.json")
+
+
+@cache
+def _rows() -> dict[str, dict[str, Any]]:
+    return json.loads(TABLE.read_text(encoding="utf-8"))
+
+
+def keys_with(fact: str) -> list[str]:
+    return [key for key, facts in _rows().items() if fact in facts]
+
+
+@cache
+def row(key: str) -> Effects | None:
+    facts = _rows().get(key)
+    if facts is None:
+        return None
+    return Effects(**{name: frozenset(_tuples(items)) for name, items in facts.items()})
+
+
+def look_up(callee: Any, slots: Mapping[str, Any], operands: frozenset[str]) -> Effects | None:
+    """The effects of a call with tensors in the slots `operands`, or None if it is unknown."""
+    key = key_of(callee, slots)
+    effects = row(key) or row(key + form_of(slots))
+    return effects and _widened(effects, operands - effects.operands)
+
+
+@cache
+def _widened(effects: Effects, unsampled: frozenset[str]) -> Effects | None:
+    """Assumes the worst of operands that no sample had."""
+    if not unsampled:
+        return effects
+    if effects.writes and not effects.writes <= {"0", "self", "input"}:
+        return None
+    operands = effects.operands | unsampled
+    saved = {slot for slot, _ in effects.saves}
+    # An op that saves nothing, such as `add` or `cat`, is linear in any operand.
+    saves = {(slot, need) for slot in unsampled for need in operands} if saved else set()
+    views = {(result, kind) for result, _, kind in effects.aliases if not effects.writes}
+    return replace(
+        effects,
+        gradients=effects.gradients | {(RESULT, slot) for slot in unsampled},
+        saves=effects.saves | saves | {(slot, need) for slot in saved for need in unsampled},
+        aliases=effects.aliases | {(r, slot, kind) for r, kind in views for slot in unsampled},
+    )
+
+
+def dumps(table: Mapping[str, Effects]) -> str:
+    """`table` as JSON, one row a line so that changes read well in a diff."""
+    lines = []
+    for key, effects in sorted(table.items()):
+        facts = {name: sorted(items, key=str) for name, items in asdict(effects).items() if items}
+        lines.append(f"{json.dumps(key)}:{json.dumps(facts, separators=(',', ':'))}")
+    return "{\n" + ",\n".join(lines) + "\n}\n"
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,1 @@
+"""Turns planned repairs into edits of the user's source files."""

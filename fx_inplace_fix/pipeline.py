@@ -1,0 +1,111 @@
+"""trace -> dataflow -> hazards -> plan -> rewrite, for each mode and way of calling a model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import fx, nn
+
+from .core.hazard import Hazard, Obstacle
+from .core.models import forward_of
+from .dataflow.graph import Dataflow
+from .dataflow.hazards import Findings, describe, find_hazards
+from .repair.plan import Finding, Plan, plan_repairs
+from .repair.repairs import OutOfPlace, WriteViaCopy
+from .repair.rewrite import rewrite
+from .trace.records import Trace
+from .trace.signature import Call, Signature
+from .trace.tracer import collection_paused, trace
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis:
+    """All that is known about one trace."""
+
+    flags: tuple[bool, ...]
+    """Each module's `training` flag."""
+    call: Call
+    exact: bool
+    trace: Trace
+    flow: Dataflow
+    findings: Findings
+    hazards: dict[Finding, Hazard]
+    plan: Plan
+    repaired: fx.Graph
+    obstacle: Obstacle | None
+    """Why `repaired` cannot stand in for the forward, if it cannot."""
+
+    @property
+    def mode(self) -> str:
+        return "train" if self.flags[0] else "eval"
+
+    @property
+    def kept(self) -> int:
+        """How many in-place ops stay as they are, the updates of a layer's own state apart."""
+        changed = {r.step for r in self.plan.repairs if isinstance(r, OutOfPlace | WriteViaCopy)}
+        writers = (s for s in self.trace.steps if any(v not in s.fixed for v in s.writes))
+        return sum(step not in changed for step in writers)
+
+    def printouts(self) -> tuple[str, str]:
+        # A count of users would differ on lines that no repair has touched.
+        graphs = self.trace.graph, self.repaired
+        before, after = (re.sub(r" : \[num_users=\d+\]", "", f"{graph}\n") for graph in graphs)
+        return before, after
+
+
+def analyse(
+    model: nn.Module, call: Call, extras: nn.Module, *, exact: bool, lenient: bool = False
+) -> Analysis:
+    with collection_paused():
+        traced = trace(model, forward_of(model), call, extras, exact=exact, lenient=lenient)
+        flow = Dataflow(traced)
+        findings = find_hazards(flow)
+        plan = plan_repairs(flow, findings)
+        repaired = rewrite(traced, plan)
+        hazards = describe(findings)
+    obstacle = traced.obstacle
+    if obstacle is None and plan.unrepaired:
+        writer = plan.unrepaired[0].writer
+        obstacle = Obstacle(f"no graph repair is provably right for `{writer.name}`", writer.write_place)
+    flags = tuple(module.training for module in model.modules())
+    return Analysis(flags, call, exact, traced, flow, findings, hazards, plan, repaired, obstacle)
+
+
+def each_mode(model: nn.Module) -> Iterator[list[bool]]:
+    """The `training` flags as they are now, then all on and all off."""
+    now = [module.training for module in model.modules()]
+    yield now
+    yield from (flags for flags in ([True] * len(now), [False] * len(now)) if flags != now)
+
+
+@contextmanager
+def in_mode(model: nn.Module, flags: Sequence[bool]) -> Iterator[None]:
+    """Sets the flags directly: an override of `train()` may do more, such as merging weights."""
+    states = [vars(module) for module in model.modules()]
+    before = [state["training"] for state in states]
+    try:
+        for state, flag in zip(states, flags):
+            state["training"] = flag
+        yield
+    finally:
+        for state, flag in zip(states, before):
+            state["training"] = flag
+
+
+def analyse_modes(model: nn.Module, call: Call, extras: nn.Module, *, exact: bool) -> list[Analysis]:
+    analyses = []
+    for flags in each_mode(model):
+        with in_mode(model, flags):
+            analyses.append(analyse(model, call, extras, exact=exact))
+    return analyses
+
+
+def analyse_model(model: nn.Module, examples: Call | None, extras: nn.Module) -> list[Analysis]:
+    """The traces of a conversion. The first is for the present mode, and the most exact."""
+    if examples is None:
+        calls = Signature(forward_of(model)).likely_calls()
+        return [a for call in calls for a in analyse_modes(model, call, extras, exact=False)]
+    return [a for exact in (True, False) for a in analyse_modes(model, examples, extras, exact=exact)]

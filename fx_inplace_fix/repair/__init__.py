@@ -1,0 +1,1 @@
+"""Plans the cheapest right repair for each hazard, and rewrites the graph."""

@@ -1,0 +1,1 @@
+"""Shows the findings as text, JSON, CI annotations and HTML."""

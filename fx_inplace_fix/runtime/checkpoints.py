@@ -1,0 +1,99 @@
+"""Carries the guard and the observer into a checkpoint's recomputation, which runs in backward."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..core import torch_private as private
+from ..core.places import path_in_torch
+from ..core.tensors import storage_of
+from ..effects.calls import tensors_in
+from ..effects.writes import written_by
+
+if TYPE_CHECKING:
+    from .scopes import Scope
+
+
+class Region(TorchFunctionMode):
+    """One checkpointed call. Recomputation reads live weights, so the first pass notes which."""
+
+    def __init__(self, function: Callable[..., Any], scopes: Sequence[Scope]) -> None:
+        super().__init__()
+        self.function = function
+        self.scopes = [scope.for_recomputation() for scope in scopes]
+        self.known: set[int] = set()
+        self.checks: list[Callable[[], Any]] = []
+        self.has_run = False
+
+    @contextmanager
+    def first_pass(self, saved: Sequence[Any]) -> Iterator[None]:
+        """The checkpoint saves the tensors in `saved` itself, so they need no check."""
+        self._meet([item for item in saved if isinstance(item, Tensor)])
+        private.add_mode(self)
+        try:
+            yield
+        finally:
+            private.remove_mode(self)
+            self.known.clear()
+
+    def recompute(self, *args: Any, **kwargs: Any) -> Any:
+        for check in self.checks:
+            check()
+        if private.backward_id() != -1 and not private.backward_keeps_graph():
+            self.checks = []
+        with ExitStack() as stack:
+            for scope in self.scopes:
+                stack.enter_context(scope.for_recomputation())
+            return self.function(*args, **kwargs)
+
+    def reentrant(self, *args: Any) -> Any:
+        """The reentrant kind calls one function for both passes."""
+        if self.has_run:
+            return self.recompute(*args)
+        self.has_run = True
+        # It saves its inputs after the first pass, too late for one that this pass writes.
+        inputs = [item for item in args if isinstance(item, Tensor) and not item.is_inference()]
+        before = [(private.version_of(tensor), self._hold(tensor)) for tensor in inputs]
+        with self.first_pass(args):
+            output = self.function(*args)
+        for tensor, (version, checks) in zip(inputs, before):
+            self.checks += checks if private.version_of(tensor) != version else []
+        return output
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **(kwargs or {}))
+        results = [*tensors_in(result)]
+        # FSDP refills its own buffers for the recomputation.
+        if results and not path_in_torch(sys._getframe(1).f_code.co_filename).startswith("distributed/"):
+            written = {id(tensor) for tensor in written_by(function, args, kwargs or {})}
+            read = [t for t in tensors_in((args, kwargs)) if id(t) not in written]
+            for tensor in self._meet(read):
+                # A step counter moves between the passes in any BatchNorm.
+                if not tensor.is_inference() and (tensor.dim() or tensor.is_floating_point()):
+                    self.checks += self._hold(tensor)
+            self._meet([tensor for tensor in results if id(tensor) not in written])
+        return result
+
+    def _hold(self, tensor: Tensor) -> list[Callable[[], Any]]:
+        with private.torch_function_off():
+            return [scope.hold(tensor) for scope in self.scopes]
+
+    def _meet(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those of `tensors` whose memory is new to this pass."""
+        new = []
+        with private.torch_function_off():
+            for tensor in tensors:
+                storage = storage_of(tensor)
+                key = id(tensor) if storage is None else private.memory_id(storage)
+                if key not in self.known:
+                    self.known.add(key)
+                    new.append(tensor)
+        return new

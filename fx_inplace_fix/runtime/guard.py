@@ -1,0 +1,192 @@
+"""The guard: backward sees what forward saved, and only what is overwritten gets copied."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import torch_private as private
+from ..core.advice import VERSION_ERROR
+from ..core.errors import InplaceError
+from ..core.places import Spot, place_of, spot
+from ..core.tensors import is_parameter, special_view
+from ..core.torch_private import base_of, version_of
+from ..effects.calls import tensors_in
+from .refusals import Mender
+from .scopes import Hooks, Scope, innermost_guard, observers
+from .snapshots import Loan, Seal, differs, snapshot
+from .weights import Weights, outside_write_error
+
+
+@contextmanager
+def copy_on_write() -> Iterator[None]:
+    """Backward sees the values that forward saved in this block, or raises.
+
+    That holds after the block too, and whoever writes: the model, the loss, an optimizer or
+    another thread. After an optimizer step, gradients are those at the old weights.
+    """
+    with Guard(Weights(), outside_writes=True, mender=Mender()) as guard:
+        guard.watch()
+        yield
+
+
+class Guard(Scope):
+    repairs = True
+    shares_mender = True
+
+    def __init__(self, weights: Weights, outside_writes: bool, mender: Mender | None) -> None:
+        self.weights, self.outside_writes, self.mender = weights, outside_writes, mender
+        self.watching = False
+
+    def watch(self) -> None:
+        """Starts to mend the writes that PyTorch refuses. That takes a look at every op."""
+        if self.mender is not None and not self.mender.is_on:
+            self.watching = self.mender.is_on = True
+            private.add_mode(self.mender)
+
+    def __enter__(self) -> Guard:
+        outer = innermost_guard()
+        if outer is not None and (outer.outside_writes or not self.outside_writes):
+            self.weights, self.outside_writes = outer.weights, outer.outside_writes
+        if outer is not None and outer.mender is not None and self.shares_mender:
+            self.mender = outer.mender
+        with private.torch_function_off():
+            self.weights.begin_call()
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self.watching:
+            assert self.mender is not None
+            private.remove_mode(self.mender)
+            self.watching = self.mender.is_on = False
+        super().__exit__(*error)
+        with private.torch_function_off():
+            self.weights.end_call()
+
+    def wrap(self, below: Hooks | None) -> Hooks:
+        # The graph keeps these hooks, so they must not keep the guard, which holds tensors.
+        weights, strict = self.weights, not self.outside_writes
+        witnesses = observers() if strict else []
+
+        def pack(tensor: Tensor) -> Any:
+            root = base_of(tensor)
+            if root is None:
+                root = tensor
+            if not root.is_leaf:
+                return snapshot(tensor) if below is None else (below[0](snapshot(tensor)), None)
+            if root.requires_grad or is_parameter(root):
+                copy, check = _keep_weight(tensor, root, weights, strict, witnesses)
+            else:
+                copy = snapshot(tensor)
+                check = _Original(tensor)
+            return copy if below is None else below[0](copy), check
+
+        def unpack(packed: Any) -> Tensor:
+            if type(packed) is not tuple:
+                if version_of(packed):
+                    raise InplaceError(f"{VERSION_ERROR}: an earlier backward pass wrote to it.")
+                return packed
+            kept, check = packed
+            copy = kept if below is None else below[1](kept)
+            return copy if check is None else check(copy)
+
+        return pack, unpack
+
+    def hold(self, tensor: Tensor) -> Callable[[], None]:
+        seal, read_at = Seal([tensor.detach() if tensor.grad_fn else tensor], True), spot()
+        return lambda: _check_recomputation(seal, read_at)
+
+    def for_recomputation(self) -> Scope:
+        return _Recomputation(Weights(), outside_writes=True, mender=Mender())
+
+    def apply_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        mender = self.mender
+        with private.torch_function_off():
+            if mender is not None:
+                args, kwargs = mender.redirected((args, kwargs))
+        output = apply(*args, **kwargs)
+        with private.torch_function_off():
+            outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+            passed = [tensor for tensor in outputs if special_view(tensor)]
+            if outputs:
+                _protect_attributes(outputs[0].grad_fn)
+            if passed and mender is not None:
+                mender.note_passed(passed)
+        if passed:
+            self.watch()
+        return output
+
+
+class _Recomputation(Guard):
+    shares_mender = False  # Backward runs with the outer one set aside.
+
+    def __enter__(self) -> Guard:
+        super().__enter__()
+        self.watch()
+        return self
+
+
+def _keep_weight(
+    view: Tensor, weight: Tensor, weights: Weights, strict: bool, witnesses: list[Any]
+) -> tuple[Tensor, Callable[[Tensor], Tensor] | None]:
+    ward = weights.ward_of(weight)
+    copy = ward.keep(view)
+    if copy is None:
+        copy = view.detach() if strict else view.clone()
+    reports = [witness.witness(view) for witness in witnesses]
+
+    def check(kept: Tensor) -> Tensor:
+        if strict and weights.was_overwritten(ward):
+            raise outside_write_error(weight, "".join(report() for report in reports))
+        return kept
+
+    return copy, check
+
+
+class _Original:
+    """Hands backward the tensor itself while it is unchanged: a backward may update a buffer."""
+
+    __slots__ = ("loan", "tensor")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self.loan = weakref.ref(tensor), Loan.of(tensor)
+
+    def __call__(self, copy: Tensor) -> Tensor:
+        tensor = self.tensor()
+        unchanged = tensor is not None and not tensor.requires_grad and not differs(tensor, copy)
+        return tensor if unchanged else copy  # type: ignore[return-value]
+
+
+def _protect_attributes(context: Any) -> None:
+    """Autograd does not check activations that a Function keeps as `ctx.x = x`."""
+    kept = getattr(context, "__dict__", {})
+    with torch.no_grad():
+        copies = {
+            name: (version_of(value), snapshot(value))
+            for name, value in kept.items()
+            if isinstance(value, Tensor) and value.grad_fn is not None
+        }
+
+    def restore(_: Any) -> None:
+        for name, (version, copy) in copies.items():
+            if name in kept and version_of(kept[name]) != version:
+                kept[name] = copy
+
+    if copies:
+        context.register_prehook(restore)
+
+
+def _check_recomputation(seal: Seal, read_at: Spot) -> None:
+    for tensor in seal.broken():
+        raise InplaceError(
+            f"{VERSION_ERROR}: [{tensor.type()} {list(tensor.shape)}], which a checkpointed "
+            f"function read at {place_of(read_at)}. Its recomputation would see the new values, "
+            "and give a wrong gradient. Write after backward, pass a `.clone()` of the tensor to "
+            "the function, or do not checkpoint this part."
+        )

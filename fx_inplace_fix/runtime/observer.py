@@ -1,0 +1,340 @@
+"""Watches running code, and names the saving and the writing line of each hazard."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..core import intercept
+from ..core import torch_private as private
+from ..core.advice import VERSION_ERROR
+from ..core.errors import is_refusal
+from ..core.hazard import REFUSED, Cause, Hazard, merge_key
+from ..core.places import Spot, place_of, spot
+from ..core.tensors import is_parameter, refusal, root_of, special_view, storage_of
+from ..core.torch_private import version_of
+from ..effects.calls import short_name, tensors_in
+from ..effects.writes import finder_for, is_collective, unread_by, written_by
+from .blame import Names, culprit, hazard_of
+from .events import Epoch, ModuleCall, Saved, Write, extent_of
+from .scopes import Hooks, Scope
+from .snapshots import Loan, differs, snapshot, unshare
+
+_DDP_BROADCAST = intercept.Interception(*private.DDP_BROADCAST)
+_THREAD_START = intercept.Interception(threading.Thread, "start")
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class _Running(threading.local):
+    """What this thread is in the middle of."""
+
+    def __init__(self) -> None:
+        self.within: ModuleCall | None = None
+        self.function: Any = None
+        self.statistics: list[Tensor] = []
+        self.cause: Cause | None = None
+
+
+@dataclass
+class _Pass:
+    """What one backward pass has met. It runs to its end, so that all its hazards are listed."""
+
+    changed: list[tuple[Saved, bool]] = field(default_factory=list)
+    steps_since: set[Any] = field(default_factory=set)
+    """The lines whose updated weights this pass goes through."""
+
+
+class Observer(TorchFunctionMode):
+    def __init__(self, raises: bool = True) -> None:
+        super().__init__()
+        self.raises = raises
+        self.hazards: list[Hazard] = []
+        self.merged: dict[object, tuple[int, set[str]]] = {}
+        self.names = Names()
+        self.running = _Running()
+        self.calls = count()
+        self.epochs: weakref.WeakKeyDictionary[Any, Epoch] = weakref.WeakKeyDictionary()
+        self.passes: dict[int, _Pass] = {}
+        self.is_open = True
+
+    def observing(self) -> Scope:
+        return _Observation(self)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        running, kwargs = self.running, kwargs or {}
+        running.function = function
+        try:
+            if (finder_for(function) or "out" in kwargs or function == _SET_DATA) and self.is_open:
+                return self._call_writer(function, args, kwargs)
+            return function(*args, **kwargs)
+        except RuntimeError as error:
+            if is_refusal(error):
+                self._explain_refusal(error, function, args, kwargs)
+            raise
+        finally:
+            running.function = None
+
+    def _call_writer(self, function: Any, args: Any, kwargs: Any) -> Any:
+        running = self.running
+        targets = [args[0]] if function == _SET_DATA else written_by(function, args, kwargs)
+        running.statistics = unread_by(function, args, kwargs)
+        cause = Cause.COLLECTIVE if is_collective(function) else None
+        cause = Cause.RUNNING_STATISTICS if running.statistics else cause
+        try:
+            return self._writing(targets, function, cause, lambda: function(*args, **kwargs))
+        finally:
+            running.statistics = []
+
+    def _writing(
+        self, targets: list[Tensor], function: Any, cause: Cause | None, run: Callable[[], Any]
+    ) -> Any:
+        writes, where = [], None
+        with private.torch_function_off():
+            for target in targets:
+                storage = storage_of(target)
+                epoch = self.epochs.get(storage) if storage is not None else None
+                recorded = target.requires_grad and torch.is_grad_enabled()
+                if storage is None or target.is_inference() or (epoch is None and not recorded):
+                    continue
+                unshare(target)
+                where = where or spot()
+                write = Write(
+                    function,
+                    where,
+                    self.running.within,
+                    cause or self.running.cause,
+                    recorded,
+                    extent_of(target),
+                    version_of(target),
+                )
+                following = self.epochs[storage] = Epoch(write)
+                if epoch is not None:
+                    epoch.closed_by, epoch.next = write, following
+                writes.append((write, target))
+        result = run()
+        with private.torch_function_off():
+            for write, target in writes:
+                write.seen = version_of(target) != write.version
+        return result
+
+    def save(self, tensor: Tensor) -> Saved:
+        running = self.running
+        with private.torch_function_off(), torch.no_grad():
+            root, node, storage = root_of(tensor), tensor.grad_fn, storage_of(tensor)
+            epoch = self.epochs.get(storage) if storage is not None else Epoch()
+            if epoch is None:
+                epoch = self.epochs[storage] = Epoch()
+            is_weight = is_parameter(root)
+            unread = any(tensor is statistic for statistic in running.statistics)
+            gathered = is_weight and private.sharded_original(root) is not None
+            copy = None if unread or gathered else snapshot(tensor)
+            return Saved(
+                # A result that held itself would never be freed.
+                tensor if node is None else tensor.detach(),
+                copy,
+                version_of(tensor),
+                epoch,
+                running.function,
+                spot(),
+                running.within,
+                is_weight and root.requires_grad,
+                not root.is_leaf,
+                node is not None and private.node_number(node) == private.next_node_number() - 1,
+                Loan.of(tensor) if root.is_leaf and not is_weight else None,
+            )
+
+    def check(self, saved: Saved, is_checked: bool) -> bool:
+        """Notes a change of `saved`. `is_checked` says whether PyTorch would compare versions."""
+        with private.torch_function_off():
+            raises = is_checked and version_of(saved.tensor) != saved.version
+            changed = raises or (saved.copy is not None and differs(saved.tensor, saved.copy))
+        stepped = saved.is_weight and saved.epoch.opened_by
+        if not (changed or stepped):
+            return False
+        key = private.backward_id()
+        if key not in self.passes:
+            self.passes[key] = _Pass()
+            if key != -1:
+                private.after_backward(lambda: self._end_pass(key))
+        if changed:
+            self.passes[key].changed.append((saved, raises))
+        elif stepped:
+            self.passes[key].steps_since.add(stepped.spot[0])
+        if key == -1:
+            self._end_pass(key)
+        return changed
+
+    def witness(self, tensor: Tensor) -> Callable[[], str]:
+        """For the guard, which raises its own error: reports the hazard, and gives its lines."""
+        saved = self.save(tensor)
+        return lambda: lines_of(self._report(saved, True, set()))
+
+    def _end_pass(self, key: int) -> None:
+        met = self.passes.pop(key)
+        hazards = [self._report(saved, raises, met.steps_since) for saved, raises in met.changed]
+        for (saved, raises), hazard in zip(met.changed, hazards):
+            if raises and self.raises:
+                tensor = saved.tensor
+                raise RuntimeError(
+                    f"{VERSION_ERROR}: [{tensor.type()} {list(tensor.shape)}] is at version "
+                    f"{version_of(tensor)}; expected version {saved.version} instead."
+                    + lines_of(hazard)
+                )
+
+    def _report(self, saved: Saved, raises: bool, steps_since: set[Any]) -> Hazard:
+        with private.torch_function_off():
+            write = culprit(saved)
+            is_carried = write is not None and write.spot[0] in steps_since
+            name = self.names.of_saved(saved)
+            return self._add(hazard_of(saved, write, name, raises, is_carried))
+
+    def _add(self, hazard: Hazard) -> Hazard:
+        position, tensors = self.merged.setdefault(merge_key(hazard), (len(self.hazards), set()))
+        if not tensors:
+            self.hazards.append(hazard)
+        tensors.add(hazard.tensor)
+        self.hazards[position] = replace(self.hazards[position], count=len(tensors))
+        return hazard
+
+    def refused(self, cause: Cause, target: Tensor, function: Any, at: Spot | None = None) -> Hazard:
+        with private.torch_function_off():
+            name = self.names.of_state(target, self.running.within) or _REFUSED_NAMES[cause]
+        return self._add(
+            Hazard(REFUSED[cause], cause, name, short_name(function), place_of(at or spot()))
+        )
+
+    def _explain_refusal(self, error: Exception, function: Any, args: Any, kwargs: Any) -> None:
+        if "\n  written " in str(error):  # An inner call has explained it.
+            return
+        refused = [(refusal(t), t, function, None) for t in written_by(function, args, kwargs)]
+        if kwargs.get("out") is not None:
+            refused.append((Cause.OUT_ARGUMENT, next(tensors_in(kwargs["out"])), function, None))
+        # A view that a write to its base has made stale is refused at its next use.
+        for view in tensors_in((args, kwargs)):
+            epoch = self.epochs.get(storage_of(view)) if special_view(view) else None
+            if epoch and (write := epoch.opened_by):
+                refused.append((special_view(view), view, write.function, write.spot))  # type: ignore[arg-type]
+        for cause, *rest in refused:
+            if cause is not None:
+                if "BackwardHook" in str(error):
+                    cause = Cause.PASSED_THROUGH
+                error.args = (f"{error}{lines_of(self.refused(cause, *rest))}",)  # type: ignore[arg-type]
+                return
+
+    def on_module(self, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        running = self.running
+        outer = running.within
+        if outer is None:
+            self.names.meet(module)
+            running.within = ModuleCall(module, module, next(self.calls))
+        else:
+            running.within = ModuleCall(module, outer.root, outer.number)
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            running.within = outer
+
+    def on_broadcast(self, broadcast: Any, ddp: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._writing(
+            tensors,
+            "DDP's buffer broadcast",
+            Cause.DDP_BROADCAST,
+            lambda: broadcast(ddp, tensors, *args, **kwargs),
+        )
+
+    def on_thread_start(self, start: Any, thread: Any) -> None:
+        run = thread.run
+
+        def observed() -> None:
+            self.running.cause = Cause.THREAD
+            try:
+                with self:
+                    run()
+            finally:
+                del thread.run
+
+        thread.run = observed
+        start(thread)
+
+
+_REFUSED_NAMES = {
+    Cause.SPLIT_OUTPUT: "an output of split, chunk or unbind",
+    Cause.PASSED_THROUGH: "a tensor that a backward hook or custom Function passed through",
+    Cause.LEAF: "a leaf that requires grad",
+    Cause.PARAMETER: "a parameter",
+    Cause.OUT_ARGUMENT: "the `out=` argument",
+}
+
+
+def lines_of(hazard: Hazard) -> str:
+    """What is added to PyTorch's message."""
+    lines = [f"tensor  {hazard.tensor}"]
+    if hazard.saver:
+        lines.append(f"saved   by {hazard.saver} at {hazard.saved_at or 'an unknown line'}")
+    writer = f"by {hazard.writer} " if hazard.writer else ""
+    lines.append(f"written {writer}at {hazard.written_at or 'an unknown line'}")
+    if hazard.written_at and hazard.written_at.caller:
+        lines.append(f"        called from {hazard.written_at.caller}")
+    return "".join(f"\n  {line}" for line in (*lines, f"help    {hazard.advice}"))
+
+
+class _Observation(Scope):
+    """One `with` block of an observer, on one thread."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.observer = self.subject = observer
+        self.witness = observer.witness
+        self.intercepted = intercept.Intercepted(
+            {
+                intercept.MODULE_CALL: observer.on_module,
+                _DDP_BROADCAST: observer.on_broadcast,
+                _THREAD_START: observer.on_thread_start,
+            }
+        )
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self.intercepted.__enter__()
+        self.observer.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.observer.__exit__(*error)
+        self.intercepted.__exit__()
+        super().__exit__(*error)
+
+    def wrap(self, below: Hooks | None) -> Hooks:
+        observer = self.observer
+
+        def pack(tensor: Tensor) -> Any:
+            return observer.save(tensor), below and below[0](tensor)
+
+        def unpack(packed: Any) -> Tensor:
+            saved, kept = packed
+            if below is None:
+                observer.check(saved, is_checked=True)
+                return saved.tensor
+            tensor = below[1](kept)
+            # Under other hooks PyTorch checks nothing, and only a hook that copied is safe.
+            if storage_of(tensor) is storage_of(saved.tensor):
+                observer.check(saved, is_checked=False)
+            return tensor
+
+        return pack, unpack
+
+    def hold(self, tensor: Tensor) -> Callable[[], Any]:
+        saved = self.observer.save(tensor)
+        saved.function, saved.is_result = "a checkpoint", False
+        return lambda: self.observer.check(saved, is_checked=False)
+
+    def for_recomputation(self) -> Scope:
+        return _Observation(self.observer)

@@ -1,0 +1,113 @@
+"""What the guard and the observer share: staying in force under other saved-tensor hooks."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from ..core import intercept
+from ..core import torch_private as private
+from .checkpoints import Region
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+
+class _Active(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[Scope] = []
+
+
+active = _Active()
+
+
+class Scope:
+    """A `with` block that handles every tensor saved in it, on this thread."""
+
+    repairs = False
+    subject: object = None
+    """Scopes with one subject count once, as when a recomputation re-enters an observer."""
+
+    def wrap(self, below: Hooks | None) -> Hooks:
+        """This scope's hooks, which hand each tensor on to the hooks `below`."""
+        raise NotImplementedError
+
+    def hold(self, tensor: Tensor) -> Callable[[], Any]:
+        """A check, for later, that `tensor` is as it is now. Recomputation will read it again."""
+        raise NotImplementedError
+
+    def for_recomputation(self) -> Scope:
+        raise NotImplementedError
+
+    def apply_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return apply(*args, **kwargs)
+
+    def __enter__(self) -> Any:
+        active.scopes.append(self)
+        _INTERCEPTED.__enter__()
+        # Where `torch.func` or the user forbids hooks, autograd's own checks stay on.
+        self.pushed = private.hooks_allowed()
+        if self.pushed:
+            private.push_hooks(*_hooks_over(private.top_hooks()))
+
+    def __exit__(self, *error: Any) -> None:
+        if self.pushed:
+            private.pop_hooks()
+        _INTERCEPTED.__exit__()
+        active.scopes.pop()
+
+
+def observers() -> list[Scope]:
+    return list({s.subject: s for s in active.scopes if not s.repairs}.values())
+
+
+def innermost_guard() -> Any:
+    return next((scope for scope in reversed(active.scopes) if scope.repairs), None)
+
+
+def _in_force() -> list[Scope]:
+    guard = innermost_guard()
+    return [*observers(), guard] if guard else observers()
+
+
+def _hooks_over(top: Hooks | None) -> Hooks:
+    """Only the innermost hooks run, so ours must call the user's, or they would switch them off."""
+    hooks = foreign = top and getattr(top[0], "foreign", top)
+    for scope in _in_force():
+        hooks = scope.wrap(hooks)
+    assert hooks is not None
+    hooks[0].foreign = foreign  # type: ignore[attr-defined]
+    return hooks
+
+
+def _on_push(push: Callable[..., None], *hooks: Any) -> None:
+    # A checkpoint's first pass keeps no tensor.
+    push(*(hooks if private.is_checkpoint_first_pass(hooks[0]) else _hooks_over(hooks)))
+
+
+def _on_function(apply: Callable[..., Any], function: type, /, *args: Any, **kwargs: Any) -> Any:
+    if function is CheckpointFunction:
+        args = (Region(args[0], _in_force()).reentrant, *args[1:])
+    guard = innermost_guard()
+    return guard.apply_function(apply, args, kwargs) if guard else apply(*args, **kwargs)
+
+
+def _on_checkpoint(
+    steps: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
+) -> Generator[None, None, None]:
+    """`checkpoint` runs the function between this generator's two steps."""
+    region = Region(function, _in_force())
+    with region.first_pass(private.checkpoint_inputs(args)):
+        yield from steps(region.recompute, *args, **kwargs)
+
+
+_INTERCEPTED = intercept.Intercepted(
+    {
+        intercept.PUSH_HOOKS: _on_push,
+        intercept.FUNCTION_APPLY: _on_function,
+        intercept.CHECKPOINT_STEPS: _on_checkpoint,
+    }
+)

@@ -1,0 +1,134 @@
+"""The two ends of a trace: placeholders for the arguments, and the output."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections import OrderedDict
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..core.tensors import exact_copy
+from ..effects.calls import tensors_in
+from .handles import Example
+from .outcome import rebuild_sequence
+from .recorder import Recorder
+from .records import Origin, Untraceable, Value
+from .signature import CONSTANTS, Call, Signature
+from .symbols import Symbol
+
+
+def expect_argument(value: Any, traced: Any) -> None:
+    """Keeps the bare graph from ignoring an argument that the trace took as a constant."""
+    if isinstance(value, Tensor) or value != traced:
+        raise ValueError(f"this graph was traced for the argument {traced!r}, and got {value!r}")
+
+
+class Inputs:
+    """Makes the placeholders, and the arguments to call the forward with."""
+
+    def __init__(self, recorder: Recorder, signature: Signature, call: Call) -> None:
+        self.recorder, self.graph = recorder, recorder.graph
+        self.values: list[Value] = []
+        self.handles: dict[int, Tensor] = {}
+        bound = signature.bind(call.args, call.kwargs)
+        defaults = dict(zip(signature.names, signature.defaults))
+        given = {id(value) for value in (*call.args, *call.kwargs.values())}
+        nodes, optional = {}, False
+        for name, value in bound.items():
+            is_constant = type(defaults.get(name, self)) in CONSTANTS
+            optional = optional or is_constant or id(value) not in given
+            default = (defaults[name] if is_constant else None,) if optional else ()
+            target = name if name.isidentifier() else f"argument_{len(nodes)}"
+            nodes[name] = self.graph.create_node("placeholder", target, default)
+        for name, value in bound.items():
+            if id(value) in given or type(value) in CONSTANTS:
+                self._unpack(value, nodes[name], name)
+        self.args, self.kwargs = self._with_handles((call.args, dict(call.kwargs)))
+
+    def _unpack(self, value: Any, node: fx.Node, name: str) -> None:
+        if isinstance(value, Tensor):
+            if id(value) not in self.handles:
+                self.handles[id(value)] = self._handle(value, node, name)
+        elif type(value) in CONSTANTS:
+            self.graph.call_function(expect_argument, (node, value))
+        elif isinstance(value, list | tuple) or type(value) is dict:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                part = self.graph.call_function(operator.getitem, (node, key))
+                self._unpack(item, part, f"{name}[{key!r}]")
+        elif not self.recorder.lenient:
+            raise Untraceable(f"the argument `{name}` is a {type(value).__name__}")
+
+    def _handle(self, tensor: Tensor, node: fx.Node, name: str) -> Tensor:
+        exact = self.recorder.exact
+        value = Value(
+            f"argument {name}",
+            node,
+            Origin.INPUT,
+            nbytes=tensor.nbytes if exact and tensor.layout is torch.strided else None,
+            leaf=exact and tensor.requires_grad and tensor.is_leaf,
+            tracked=tensor.requires_grad or not exact,
+        )
+        node.meta["value"] = value
+        self.values.append(value)
+        return self.recorder.handles.new(value, Example(exact_copy(tensor) if exact else None))
+
+    def _with_handles(self, value: Any) -> Any:
+        if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
+            return rebuild_sequence(type(value), [self._with_handles(item) for item in value])
+        if type(value) is dict:
+            return {key: self._with_handles(item) for key, item in value.items()}
+        return self.handles.get(id(value), value)
+
+
+def add_output(
+    recorder: Recorder, output: Any, existed: Callable[[Any], bool]
+) -> list[Value]:
+    """Ends the graph. Returns the values in the output."""
+    graph, values = recorder.graph, []
+
+    def argument(value: Any) -> Any:
+        kind = type(value)
+        if isinstance(value, Tensor):
+            values.append(recorder.handles[value].value)
+            return recorder.argument(value)
+        if isinstance(value, Symbol) or kind in CONSTANTS:
+            return recorder.argument(value)
+        if existed(value) and not isinstance(value, tuple):
+            raise Untraceable(f"it returns a {kind.__name__} that outlives the call")
+        if kind in (list, tuple):
+            return kind(map(argument, value))
+        if kind is dict and all(type(key) in CONSTANTS for key in value):
+            return {key: argument(item) for key, item in value.items()}
+        if isinstance(value, tuple):
+            return graph.call_function(_builder(kind), (argument(list(value)), {}))
+        if dataclasses.is_dataclass(value) or kind in (OrderedDict, SimpleNamespace):
+            items = dict(value) if isinstance(value, dict) else {}
+            return graph.call_function(_builder(kind), (argument(items), argument({**vars(value)})))
+        if recorder.lenient:
+            return [argument(tensor) for tensor in tensors_in(value)]
+        raise Untraceable(f"it returns a {kind.__name__}")
+
+    graph.output(argument(output))
+    return values
+
+
+def _builder(kind: Any) -> Callable[..., Any]:
+    """Makes an object from its contents. Its constructor ran in the trace, and is in the graph."""
+
+    def build(items: Any, attributes: dict[str, Any]) -> Any:
+        if issubclass(kind, tuple):
+            return rebuild_sequence(kind, items)
+        made = kind.__new__(kind)
+        for key, item in items.items():
+            (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(made, key, item)
+        vars(made).update(attributes)
+        return made
+
+    build.__name__ = build.__qualname__ = kind.__name__
+    build.__module__ = "build"
+    return build

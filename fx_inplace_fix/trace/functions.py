@@ -1,0 +1,162 @@
+"""Records a custom autograd Function as one node, so that its backward is kept."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from ..effects.calls import tensors_in
+from ..effects.facts import Alias
+from .handles import Example
+from .outcome import result_name, written_in_place
+from .purity import paused
+from .recorder import Recorder
+from .records import Origin, Step, Untraceable, Value
+
+
+class _Context:
+    """Takes the place of `ctx`, and notes what the Function declares."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.declared: dict[str, tuple[Any, ...]] = {"saved": (), "dirty": (), "constant": ()}
+
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.declared["saved"] = tensors
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        self.declared["dirty"] = tensors
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self.declared["constant"] = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """Forward-mode derivatives read these at once, before any write."""
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """Concerns backward alone."""
+
+
+@cache
+def _node_target(function: Any) -> Callable[..., Any]:
+    """fx prints every `apply` under one name, and cannot find it again."""
+
+    def apply(*args: Any) -> Any:
+        return function.apply(*args)
+
+    apply.__name__ = apply.__qualname__ = function.__name__
+    apply.__module__ = "apply"
+    return apply
+
+
+def record_function(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> Any:
+    """Traces the Function's forward to learn its effects, and keeps only the call."""
+    handles = recorder.handles
+    with paused():
+        arguments = recorder.argument(args)
+        recording = torch.is_grad_enabled()
+        needs = [isinstance(a, Tensor) and handles[a].value.requires_grad for a in args]
+        context = _Context(tuple(recording and need for need in needs))
+        first, last_node = len(recorder.steps), next(iter(reversed(recorder.graph.nodes)))
+        torch.set_grad_enabled(False)
+    if function.setup_context is torch.autograd.Function.setup_context:
+        output = function.forward(context, *args)
+    else:
+        output = function.forward(*args)
+        function.setup_context(context, args, output)
+    with paused():
+        torch.set_grad_enabled(recording)
+        inner = recorder.steps[first:]
+        del recorder.steps[first:]
+        _erase_after(recorder.graph, last_node)
+        target = _node_target(function)
+        operands = [handles[tensor].value for tensor in tensors_in(args)]
+        step = recorder.add_step(target, recorder.graph.call_function(target, arguments), operands)
+        step.differentiable = [handles[a].value for a, n in zip(args, context.needs_input_grad) if n]
+        step.saves_last = True
+        return _Summary(recorder, step, inner, context).handles(output, args)
+
+
+def _erase_after(graph: fx.Graph, last: fx.Node) -> None:
+    for node in reversed(graph.nodes):
+        if node is last:
+            return
+        if node.op != "get_attr":
+            graph.erase_node(node)
+
+
+class _Summary:
+    """Says what the steps inside a Function did, in terms of the values outside it."""
+
+    def __init__(self, recorder: Recorder, step: Step, inner: list[Step], context: _Context) -> None:
+        self.recorder, self.step, self.inner = recorder, step, set(inner)
+        value_of = {
+            name: [recorder.handles[t].value for t in tensors_in(tensors)]
+            for name, tensors in context.declared.items()
+        }
+        self.dirty = {value.identity for value in value_of["dirty"]}
+        self.constant = {value.identity for value in value_of["constant"]}
+        # Autograd checks no tensor that is kept as an attribute, but backward reads it all the same.
+        kept = [value for name, value in vars(context).items() if name != "declared"]
+        saved = value_of["saved"] + [recorder.handles[t].value for t in tensors_in(kept)]
+        self.saved = {self._source(value) for value in saved} if step.differentiable else set()
+        for inside in inner:
+            for written in map(self._source, inside.writes):
+                if written.step not in self.inner and written not in step.writes:
+                    step.write_place = step.write_place if step.writes else inside.write_place
+                    step.writes.append(written)
+        outer = [v for v in self.saved if v.step not in self.inner and v.identity not in self.dirty]
+        step.saves = sorted(outer, key=lambda value: value.name)
+        used = (self._source(value) for inside in inner for value in inside.operands)
+        step.fixed = [v for v in used if v.step not in self.inner and v not in step.operands]
+        step.operands += step.fixed
+
+    def handles(self, output: Any, args: tuple[Any, ...]) -> Any:
+        if not isinstance(output, tuple):
+            return self._handle(output, self.step.node, args)
+        nodes = (
+            self.recorder.graph.call_function(operator.getitem, (self.step.node, position))
+            for position in range(len(output))
+        )
+        return tuple(self._handle(item, node, args) for item, node in zip(output, nodes))
+
+    def _source(self, value: Value) -> Value:
+        """The value outside that `value` aliases, or else the one inside that owns its memory."""
+        while value.step in self.inner and value.sources:
+            value = value.sources[0]
+        return value
+
+    def _handle(self, item: Any, node: fx.Node, args: tuple[Any, ...]) -> Any:
+        if item is None:
+            return None
+        if not isinstance(item, Tensor):
+            raise Untraceable(f"`{self.step.name}` returns something other than tensors")
+        handles = self.recorder.handles
+        made, source = handles[item], self._source(handles[item].value)
+        if made.value.identity in self.dirty:
+            argument = next(a for a in tensors_in(args) if handles[a].value is source)
+            handle, value = written_in_place(handles, argument, self.step, node)
+        else:
+            outside = source.step not in self.inner
+            value = Value(
+                result_name(self.step),
+                node,
+                Origin.LOCAL,
+                self.step,
+                Alias.PASSED if outside or made.value.identity.alias is Alias.VIEW else None,
+                (source,) if outside else (),
+                nbytes=made.value.nbytes,
+            )
+            handle = handles.new(value, Example(handles.example_of(made), made.example.dynamic))
+        node.meta["value"] = value
+        if self.step.differentiable and made.value.identity not in self.constant:
+            value.tracked = value.identity.tracked = value.base.tracked = True
+        self.step.results.append(value)
+        if source in self.saved and source not in self.step.saves:
+            self.step.saves.append(value)
+        return handle

@@ -1,0 +1,143 @@
+"""Looks at each Python frame before it runs, and stops at what a graph could not repeat."""
+
+from __future__ import annotations
+
+import dis
+import sys
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from ..core.places import Owner, Place, is_ours, owner_of, path_in_torch, place_at, place_of, spot
+from ..core.torch_private import torch_function_off
+from .allowed import is_pure_builtin, is_trusted
+from .reach import Reach
+from .records import Untraceable
+
+_FORBIDDEN = {
+    "STORE_GLOBAL": "it sets a global",
+    "DELETE_GLOBAL": "it deletes a global",
+    "IMPORT_NAME": "it imports a module",
+    "MATCH_CLASS": "it matches on a type",
+    "MATCH_SEQUENCE": "it matches on a sequence",
+}
+_MUTATORS = frozenset(
+    "append extend insert pop popitem remove clear sort reverse update setdefault add".split()
+)
+# These look at every table of a module, which would make each of its tensors an assumption.
+_LOOKUPS = frozenset({"Module.__getattr__", "Module.__setattr__"})
+
+
+class Purity:
+    def __init__(self, reach: Reach, shims: dict[str, Callable[..., Any]]) -> None:
+        self.reach = reach
+        self.shims = shims
+        self.shimmed: list[tuple[dict[str, Any], str]] = []
+        self.catches: dict[int, bool] = {}
+        self.codes: list[CodeType] = []  # Keeps the ids in `catches` from being reused.
+        self.catching: list[FrameType] = []
+        """The running frames that have an `except` clause, which a graph would lose."""
+        self.identity_test: Place | None = None
+        self.mutation: Place | None = None
+        self.asked_about_autocast = False
+
+    def __enter__(self) -> None:
+        self.previous = sys.getprofile()
+        sys.setprofile(self.on_event)
+
+    def __exit__(self, *error: object) -> None:
+        sys.setprofile(None)
+        for table, name in self.shimmed:
+            del table[name]
+        self.catching.clear()
+        # cProfile installs a C function, which only its own `enable` can put back.
+        getattr(self.previous, "enable", lambda: sys.setprofile(self.previous))()
+
+    def on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        if event == "call":
+            code = frame.f_code
+            if id(code) not in self.catches:
+                self.codes.append(code)
+                with torch_function_off():
+                    self.catches[id(code)] = not is_ours(code.co_filename) and self._admit(frame)
+            if self.catches[id(code)]:
+                self.catching.append(frame)
+        elif event == "return":
+            if self.catching and self.catching[-1] is frame:
+                self.catching.pop()
+        elif event == "c_call" and not is_ours(frame.f_code.co_filename):
+            self._admit_builtin(frame, function)
+
+    def _admit(self, frame: FrameType) -> bool:
+        """Follows all that the frame's code names. Returns whether it catches exceptions."""
+        code = frame.f_code
+        self.reach.enter(code)
+        if is_trusted(code):
+            for name in () if code.co_qualname in _LOOKUPS else code.co_names:
+                self.reach.use(name, None)
+            return False
+        if owner_of(code.co_filename) in (Owner.TORCH, Owner.PLUMBING):
+            raise Untraceable(f"it calls `{code.co_name}`", place_of(spot(frame)))
+        instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+        for position, instruction in enumerate(instructions):
+            self._admit_instruction(frame, instruction, instructions[position - 2 : position])
+        return any(
+            second.opname == "CHECK_EXC_MATCH"
+            or (first.opname, second.opname) == ("PUSH_EXC_INFO", "POP_TOP")
+            for first, second in zip(instructions, instructions[1:])
+        )
+
+    def _admit_instruction(
+        self, frame: FrameType, instruction: dis.Instruction, before: list[dis.Instruction]
+    ) -> None:
+        operation, name = instruction.opname, instruction.argval
+        at = frame.f_code, instruction.offset
+        if operation in _FORBIDDEN:
+            raise Untraceable(_FORBIDDEN[operation], place_at(*at))
+        if operation == "IS_OP" and not (before and before[-1].argrepr == "None"):
+            if before and all(load.opname.startswith("LOAD_FAST") for load in before[-2:]):
+                raise Untraceable("it tests whether two values are one object", place_at(*at))
+            self.identity_test = place_at(*at)
+        elif operation == "LOAD_GLOBAL":
+            table = frame.f_globals
+            if name not in table and name in self.shims:
+                table[name] = self.shims[name]
+                self.shimmed.append((table, name))
+            elif name in table and table[name] is not self.shims.get(name):
+                self.reach.read_global(table, name, at)
+        elif instruction.opcode in dis.hasname:
+            if name == "__dict__":
+                raise Untraceable("it reads `__dict__`", place_at(*at))
+            self.reach.use(name, at, stores=operation == "STORE_ATTR")
+
+    def _admit_builtin(self, frame: FrameType, function: Any) -> None:
+        name = function.__name__
+        if name in _MUTATORS and id(function.__self__) in self.reach.seen:
+            self.mutation = self.mutation or place_of(spot(frame))
+        self.asked_about_autocast |= "autocast" in name
+        if is_pure_builtin(function):
+            return
+        file = frame.f_code.co_filename
+        if owner_of(file) is Owner.TORCH and (
+            path_in_torch(file) == "_ops.py" or name in ("id", "hash", "vars")
+        ):
+            return
+        raise Untraceable(f"it calls `{name}`", place_of(spot(frame)))
+
+
+class paused:
+    """A `with` block that is the tracer's own work, and not the model's."""
+
+    def __enter__(self) -> None:
+        self.profile = sys.getprofile()
+        if isinstance(getattr(self.profile, "__self__", None), Purity):
+            sys.setprofile(None)
+        else:
+            self.profile = None
+        self.modes = torch_function_off()
+        self.modes.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self.modes.__exit__(None, None, None)
+        if self.profile is not None:
+            sys.setprofile(self.profile)

@@ -1,0 +1,273 @@
+"""The Python state that a forward can reach.
+
+Code gets at state by name, so each name that it uses is followed before it runs. What is found
+becomes an assumption of the trace, and is copied so that a change can be noticed and undone.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import types
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Mapping
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..core.places import Instruction, Place, place_at
+from ..core.state import Saved
+from ..core.torch_private import CHILDREN, OPERATORS, TENSOR_TABLES
+from .allowed import is_pure_builtin
+from .assumptions import Assumptions, Location
+from .records import Untraceable
+from .signature import CONSTANTS
+
+MAX_ITEMS = 2000  # Checking a larger container before each call would cost more than the guard.
+
+_INERT = (
+    *CONSTANTS,
+    *OPERATORS,
+    bytes,
+    range,
+    slice,
+    re.Pattern,
+    torch.finfo,
+    torch.iinfo,
+    types.GenericAlias,
+    types.UnionType,
+    types.GetSetDescriptorType,
+    types.MemberDescriptorType,
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+)
+_INERT_NAMES = {"numpy.ufunc", "numpy._ArrayFunctionDispatcher", "collections._tuplegetter"}
+# Bases whose state is all in plain sight.
+_OPEN_BASES = OrderedDict, defaultdict, dict, list, tuple, set, frozenset, types.SimpleNamespace
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    functools.cached_property: ("func",),
+    property: ("fget", "fset"),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+}
+_contents = attrgetter("cell_contents")
+
+
+class Reach:
+    def __init__(self, assumptions: Assumptions, substitute: Callable[[Any], Any]) -> None:
+        self.assumptions = assumptions
+        self.substitute = substitute
+        self.seen: dict[int, Any] = {}
+        self.tables: dict[int, Any] = {}
+        self.used: dict[str, Instruction | None] = {}
+        self.waiting: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
+        self.followed: set[tuple[int, Any]] = set()
+        self.functions: dict[int, list[types.FunctionType]] = defaultdict(list)
+        self.entered: set[int] = set()
+        self.locations: dict[int, list[Location]] = defaultdict(list)
+        self.owners: dict[int, nn.Module] = {}
+        """The module behind each attribute table, by the table's id."""
+        self.copies: list[tuple[Saved, str]] = []
+        self.swapped: list[tuple[Any, Any, Any]] = []
+        self.pending: list[tuple[Any, str]] = []
+
+    def visit(self, value: Any, name: str) -> None:
+        self.pending.append((value, name))
+        self._drain()
+
+    def use(self, name: str, instruction: Instruction | None, stores: bool = False) -> None:
+        """Some code is about to read or set attributes called `name`."""
+        if stores or self.used.get(name) is None:
+            self.used[name] = instruction
+        for table in self.waiting.pop(name, ()):
+            self._follow(table, name)
+        self._drain()
+
+    def read_global(self, table: dict[str, Any], name: str, instruction: Instruction) -> None:
+        self.used.setdefault(name, instruction)
+        self._follow(table, name)
+        self._drain()
+
+    def probe(self, owner: Any, name: str) -> None:
+        """`getattr` or `hasattr` is about to look for `name`, which `owner` may lack for now."""
+        self.use(name, None)
+        if id(owner) in self.seen:
+            self.assumptions.equal.add(functools.partial(hasattr, owner), name)
+
+    def enter(self, code: types.CodeType) -> None:
+        self.entered.add(id(code))
+        for function in self.functions.pop(id(code), ()):
+            self._open_function(function)
+        self._drain()
+
+    def place_of(self, name: str) -> Place | None:
+        instruction = self.used.get(name)
+        return instruction and place_at(*instruction)
+
+    def undo(self) -> str | None:
+        """Restores all that changed. Returns the name of the first thing that the forward did."""
+        for table, key, original in reversed(self.swapped):
+            table[key] = original
+        changes = [(saved.restore(), name) for saved, name in self.copies]
+        found = [(keys, name) for keys, name in changes if keys is not None]
+        names = [next((k for k in keys if k in self.used), name) for keys, name in found]
+        return names[0] if names else None
+
+    def _drain(self) -> None:
+        while self.pending:
+            self._visit(*self.pending.pop())
+
+    def _follow(self, table: Any, key: Any, name: str | None = None) -> None:
+        if (id(table), key) in self.followed:
+            return
+        self.followed.add((id(table), key))
+        if not isinstance(table, list) and key not in table:
+            return self.assumptions.equal.add(table.__contains__, key)
+        value = table[key]
+        if key in TENSOR_TABLES and id(value) in self.owners:  # As `parameters()` reads it.
+            return self._visit_items(value, key)
+        if isinstance(value, Tensor):
+            self.locations[id(value)].append((table, key))
+        if isinstance(value, Tensor) and id(table) in self.owners:
+            self.assumptions.tensor_at((table, key))  # The graph reads it afresh in each call.
+        else:
+            self.assumptions.identical.add(table.__getitem__, key)
+        self.pending.append((value, name or key))
+        substitute = self.substitute(value)
+        if substitute is not None and isinstance(table, dict | list):
+            self.swapped.append((table, key, value))
+            table[key] = substitute
+        return None
+
+    def _hold(self, table: Mapping[str, Any], owner: Any, name: str) -> None:
+        """Follows the attributes in `table` as their names come into use."""
+        self.tables[id(table)] = table
+        self.copies.append((Saved(owner), name))
+        for key in list(table):
+            self._await(table, key)
+
+    def _await(self, table: Mapping[str, Any], key: str) -> None:
+        if key in self.used:
+            self._follow(table, key)
+        else:
+            self.waiting[key].append(table)
+
+    def _visit(self, value: Any, name: str) -> None:
+        if id(value) in self.seen or _is_inert(value):
+            return
+        self.seen[id(value)] = value
+        if type(value) in _WRAPPERS:
+            self.pending += [(getattr(value, part), name) for part in _WRAPPERS[type(value)]]
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(value, name)
+        elif isinstance(value, types.BuiltinFunctionType):
+            if not is_pure_builtin(value) and self.substitute(value) is None:
+                self._refuse(name)
+            self.pending.append((value.__self__, name))
+        elif isinstance(value, types.ModuleType):
+            if value.__name__.partition(".")[0] not in ("torch", "math", "builtins", "_operator"):
+                self._hold(vars(value), vars(value), name)
+        elif isinstance(value, type):
+            self._visit_class(value, name)
+        elif isinstance(value, Tensor):
+            self._hold(vars(value), vars(value), name)
+        else:
+            self._visit_instance(value, name)
+
+    def _visit_function(self, function: types.FunctionType, name: str) -> None:
+        self._hold(vars(function), vars(function), name)
+        if id(function.__code__) in self.entered:
+            self._open_function(function)
+        else:
+            self.functions[id(function.__code__)].append(function)
+
+    def _open_function(self, function: types.FunctionType) -> None:
+        self.pending += [(function.__defaults__, ""), (function.__kwdefaults__, "")]
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            if id(cell) not in self.seen and cell != types.CellType():
+                self.seen[id(cell)] = cell
+                self.used.setdefault(name, (function.__code__, 0))
+                self.copies.append((Saved(cell), name))
+                self.assumptions.identical.add(_contents, cell)
+                self.pending.append((cell.cell_contents, name))
+
+    def _visit_class(self, cls: type, name: str) -> None:
+        home = cls.__module__.partition(".")[0]
+        if home in ("builtins", "typing", "abc", "collections", "enum", "numpy"):
+            return
+        self.pending += [(base, name) for base in cls.__bases__]
+        if home == "torch" and "forward" in vars(cls):
+            self.assumptions.identical.add(vars(cls).get, "forward")
+        if home != "torch":
+            self._hold(vars(cls), cls, name)
+            # Python calls special methods without naming them.
+            methods = (m for m in vars(cls).values() if isinstance(m, types.FunctionType))
+            self.pending += [(method, name) for method in methods]
+
+    def _visit_instance(self, value: Any, name: str) -> None:
+        cls = type(value)
+        base = next((base for base in _OPEN_BASES if isinstance(value, base)), object)
+        if cls.__basicsize__ > base.__basicsize__ + 2 * tuple.__itemsize__ or (
+            base is object and not hasattr(value, "__dict__") and cls is not object
+        ):
+            self._refuse(name)  # It has state in slots or in C, as iterators and generators do.
+        self.pending.append((cls, name))
+        if isinstance(value, dict | list | tuple | set | frozenset):
+            self._visit_items(value, name)
+        if isinstance(value, nn.Module):
+            self._visit_module(value, name)
+        elif hasattr(value, "__dict__") and cls is not OrderedDict:
+            self._hold(vars(value), vars(value), name)
+            self.assumptions.equal.add(len, vars(value))  # A new attribute may shadow the class's.
+
+    def _visit_items(self, items: Any, name: str) -> None:
+        if len(items) > MAX_ITEMS:
+            raise Untraceable(f"`{name}` has over {MAX_ITEMS} items", self.place_of(name))
+        if isinstance(items, dict | list | set):
+            self.copies.append((Saved(items), name))
+            self.assumptions.equal.add(len if isinstance(items, list) else list, items)
+        if isinstance(items, dict | list):
+            for key in list(items) if isinstance(items, dict) else range(len(items)):
+                self._follow(items, key, name)
+        else:
+            self.pending += [(item, name) for item in items]
+
+    def _visit_module(self, module: nn.Module, name: str) -> None:
+        state = vars(module)
+        self.assumptions.identical.add(type, module)
+        for table in (state, *(state[key] for key in TENSOR_TABLES)):
+            self.owners[id(table)] = module
+        self.followed.add((id(state), CHILDREN))
+        for key in TENSOR_TABLES:
+            self._hold(state[key], state[key], name)
+        self._hold(state, state, name)
+        children = state[CHILDREN]
+        self.seen[id(children)] = children
+        self.copies.append((Saved(children), name))
+        if children or not _is_stock_leaf(module):
+            self.assumptions.identical.add(state.get, CHILDREN)
+            self.assumptions.equal.add(list, children.values())
+        self.pending += [(child, key) for key, child in children.items()]
+        for cls in type(module).__mro__:
+            if not cls.__module__.startswith(("torch.", "builtins")):
+                for key in vars(cls).keys() - state.keys():
+                    self._await(state, key)  # An instance attribute may come to shadow it.
+
+    def _refuse(self, name: str) -> None:
+        raise Untraceable(f"`{name}` is not known to be free of side effects", self.place_of(name))
+
+
+def _is_inert(value: Any) -> bool:
+    cls = type(value)
+    if isinstance(value, _INERT) or f"{cls.__module__}.{cls.__name__}" in _INERT_NAMES:
+        return True
+    return cls.__module__ == "typing" or any(base.__name__ == "generic" for base in cls.__mro__)
+
+
+def _is_stock_leaf(module: nn.Module) -> bool:
+    home = type(module).__module__
+    return home.startswith("torch.nn.modules.") and not home.endswith((".container", ".module"))

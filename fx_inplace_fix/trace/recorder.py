@@ -1,0 +1,209 @@
+"""Turns one call into a node, a step and new handles."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from ..core.places import here
+from ..effects import calls, table
+from ..effects.facts import Effects
+from ..effects.layers import stand_in
+from ..effects.measure import Sample, measure
+from .handles import Handles, Traced
+from .outcome import TENSOR, Operands, Outcome
+from .records import Step, Untraceable, Value
+from .signature import CONSTANTS
+from .symbols import Pieces, Symbol
+
+MAX_STEPS = 100_000
+
+
+class Recorder:
+    def __init__(self, handles: Handles, exact: bool, lenient: bool) -> None:
+        self.handles, self.graph = handles, handles.graph
+        self.exact, self.lenient = exact, lenient
+        self.steps: list[Step] = []
+        self.depends_on_layouts = exact
+        self.executed_layers: list[nn.Module] = []
+
+    def record(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        out = kwargs.get("out")
+        if out is not None and not isinstance(out, Tensor):
+            raise Untraceable("it passes several tensors as `out=`")
+        given = kwargs if out is None else {k: v for k, v in kwargs.items() if k != "out"}
+        slots = calls.slots_of(callee, tuple(args), given)
+        state = calls.state_of(callee) if isinstance(callee, nn.Module) else {}
+        operands = [
+            (slot, self.handles[tensor])
+            for slot, value in (slots | state).items()
+            for tensor in calls.tensors_in(value)
+        ]
+        known = table.look_up(callee, slots, frozenset(slot for slot, _ in operands))
+        result, effects = self._effects(callee, args, given, operands, known)
+
+        step = self.add_step(callee, self._node(callee, args, kwargs), [t.value for _, t in operands])
+        step.fixed = [self.handles[tensor].value for tensor in state.values()]
+        step.has_twin = bool(known and known.writes) and self._trusts_twin(known)
+        dynamic = self._has_dynamic_shape(callee, (args, given), operands, known)
+        outcome = Outcome(self, step, effects, operands, dynamic)
+        if out is not None:
+            return outcome.into(out, result)
+        return outcome.handles(result, [*calls.tensors_in([args, given])])
+
+    def add_step(self, callee: Any, node: fx.Node, operands: list[Value]) -> Step:
+        if len(self.steps) >= MAX_STEPS:
+            raise Untraceable(f"its graph would have over {MAX_STEPS:,} ops")
+        name = type(callee).__name__ if isinstance(callee, nn.Module) else calls.short_name(callee)
+        place = here()
+        step = Step(
+            len(self.steps), node, callee, name, place, place, torch.is_grad_enabled(), operands
+        )
+        node.meta["step"] = step
+        self.steps.append(step)
+        return step
+
+    def symbol(self, function: Any, args: Sequence[Any], about: str) -> Symbol:
+        """Records a call that gives a Python value."""
+        node = self._node(function, args, {})
+        example = None
+        if self._executable([self.handles[t] for t in calls.tensors_in(args)], args):
+            example = function(*self.examples_in(args))
+        return Symbol(self, node, about, example)
+
+    def argument(self, value: Any) -> Any:
+        """`value` as an argument of a node."""
+        return calls.map_leaves(self._leaf_argument, value)
+
+    def examples_in(self, value: Any) -> Any:
+        def example(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return self.handles.example_of(self.handles[leaf])
+            return leaf.example if isinstance(leaf, Symbol) else leaf
+
+        return calls.map_leaves(example, value)
+
+    def _leaf_argument(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return self.handles.node_of(leaf)
+        if isinstance(leaf, Pieces):
+            leaf.force()
+        if isinstance(leaf, Symbol):
+            return leaf.node
+        if type(leaf) in CONSTANTS:
+            return leaf
+        if isinstance(leaf, torch.Size | range):
+            return tuple(leaf)
+        if type(leaf).__module__ == "numpy" and leaf.ndim == 0:
+            return leaf.item()
+        if self.lenient:
+            return f"<{type(leaf).__name__}>"
+        raise Untraceable(f"it passes a {type(leaf).__name__} to an op")
+
+    def _node(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> fx.Node:
+        args, kwargs = self.argument((tuple(args), kwargs))
+        if isinstance(callee, nn.Module):
+            return self.graph.create_node("call_module", self.handles.path_of(callee), args, kwargs)
+        return add_call(self.graph, callee, args, kwargs)
+
+    def _executable(self, operands: list[Traced], arguments: Any) -> bool:
+        return all(map(self.handles.has_example, operands)) and all(
+            symbol.example is not None for symbol in _symbols_in(arguments)
+        )
+
+    def _effects(
+        self, callee: Any, args: Any, kwargs: Any, operands: Operands, known: Effects | None
+    ) -> tuple[Any, Effects]:
+        """The result, real or in outline, and what the call does."""
+        if not self._executable([traced for _, traced in operands], (args, kwargs)):
+            if known is None or len(known.returns) != 1 and "*" not in known.returns:
+                name = calls.key_of(callee, {})
+                raise Untraceable(f"what `{name}` does is not known without example inputs")
+            for slot, traced in operands:
+                if slot in known.writes and traced.real is None:
+                    traced.example.tensor = None
+            return _outline("*" if "*" in known.returns else next(iter(known.returns))), known
+        result, measured = self._execute(callee, args, kwargs, operands)
+        if known is None:
+            self.depends_on_layouts = True
+            return result, measured
+        if not self.exact:
+            return result, known
+        kept = Effects(writes=known.unseen, unseen=known.unseen)
+        if any(traced.example.dynamic for _, traced in operands):
+            kept |= Effects(aliases=known.aliases)  # Other shapes may give a view, not a copy.
+        return result, measured | kept
+
+    def _execute(self, callee: Any, args: Any, kwargs: Any, operands: Operands) -> Any:
+        examples: dict[Traced, Any] = {t: self.handles.example_of(t) for _, t in operands}
+        samples = [Sample(slot, examples[t], t.value.requires_grad) for slot, t in operands]
+        used: dict[Traced, Tensor] = {}
+
+        def run(swap: Callable[[Tensor], Tensor]) -> Any:
+            def real(leaf: Any) -> Any:
+                if isinstance(leaf, Tensor):
+                    return used.setdefault(self.handles[leaf], swap(examples[self.handles[leaf]]))
+                return leaf.example if isinstance(leaf, Symbol) else leaf
+
+            function = stand_in(callee, real).forward if isinstance(callee, nn.Module) else callee
+            return function(*calls.map_leaves(real, args), **calls.map_leaves(real, kwargs))
+
+        if isinstance(callee, nn.Module):
+            self.executed_layers.append(callee)
+        result, effects = measure(run, samples)
+        for slot, traced in operands:
+            if slot in effects.writes or any(slot == source for _, source, _ in effects.aliases):
+                traced.example.tensor = used[traced].detach()
+        return result, effects
+
+    def _trusts_twin(self, known: Any) -> bool:
+        # Off the CPU, a fused out-of-place kernel may draw other random numbers.
+        return "no twin" not in known.traits and ("random" not in known.traits or self.handles.on_cpu)
+
+    def _has_dynamic_shape(
+        self, callee: Any, arguments: Any, operands: Operands, known: Effects | None
+    ) -> bool:
+        if self.lenient:
+            return False
+        if known is None or _symbols_in(arguments) or any(t.example.dynamic for _, t in operands):
+            return True
+        examples = [(s, t.example.tensor if t.real is None else t.real) for s, t in operands]
+        if any(s not in known.operands and e is not None and e.ndim == 0 for s, e in examples):
+            return True  # A tensor stands for a size.
+        if callee is Tensor.__getitem__:
+            indices = [example for _, example in examples[1:] if example is not None]
+            return any(i.dtype in (torch.bool, torch.uint8) or i.ndim == 0 for i in indices)
+        return "dynamic shape" in known.traits
+
+
+def add_call(
+    graph: fx.Graph, function: Any, args: Any, kwargs: dict[str, Any], label: str | None = None
+) -> fx.Node:
+    """Adds the node that fx itself would use for this function, method or attribute."""
+    is_method = calls.name_of(function).startswith("Tensor.")
+    name = calls.short_name(function)
+    if calls.is_attribute(function):
+        return graph.create_node("call_function", getattr, (args[0], name), name=name.lower())
+    if name in ("__getitem__", "__setitem__"):
+        return graph.call_function(getattr(operator, name), args)
+    if is_method:
+        return graph.create_node("call_method", name, args, kwargs, label)
+    return graph.create_node("call_function", function, args, kwargs, label)
+
+
+def _outline(structure: Any) -> Any:
+    if isinstance(structure, str):
+        return {"T": TENSOR, "N": None}.get(structure, structure)
+    name, *items = structure
+    kind = {"tuple": tuple, "list": list}.get(name) or getattr(torch.return_types, name)
+    return kind([_outline(item) for item in items])
+
+
+def _symbols_in(value: Any) -> list[Symbol]:
+    found: list[Symbol] = []
+    calls.map_leaves(lambda leaf: isinstance(leaf, Symbol) and found.append(leaf), value)
+    return found

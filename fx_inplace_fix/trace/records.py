@@ -1,0 +1,116 @@
+"""What a trace consists of: the tensors, and the steps that make, save and write them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from torch import fx, nn
+
+from ..core.hazard import Obstacle
+from ..core.places import Place, here
+from ..effects.facts import Alias
+from .assumptions import Assumptions, Location
+
+
+class Untraceable(BaseException):
+    """Stops a trace. It is no `Exception`, so that the model's own `except` cannot swallow it."""
+
+    def __init__(self, reason: str, place: Place | None = None) -> None:
+        self.obstacle = Obstacle(reason, place or here())
+
+
+class Origin(Enum):
+    LOCAL = "local"
+    INPUT = "input"
+    PARAMETER = "parameter"
+    STATE = "state"
+
+
+@dataclass(eq=False)
+class Value:
+    """One tensor, between the step that makes it and the next in-place op on it."""
+
+    name: str
+    node: fx.Node | None = None
+    origin: Origin = Origin.LOCAL
+    step: Step | None = None
+    alias: Alias | None = None
+    sources: tuple[Value, ...] = ()
+    """The values that this one may share memory with."""
+    piece: int | None = None
+    nbytes: int | None = None
+    leaf: bool = False
+    tracked: bool = False
+    """Whether autograd records it, a later write through its base apart."""
+    identity: Value = field(init=False)
+    """The first value of this tensor object: in-place ops hand the object on."""
+    base: Value = field(init=False)
+    """The value that this one is a differentiable view of, or else itself."""
+    hidden: bool = field(init=False)
+    """Whether it was reached through `.data`, so that autograd misses writes to it."""
+
+    def __post_init__(self) -> None:
+        source = self.sources[0] if self.sources else None
+        detached = self.alias in (Alias.DETACHED, Alias.DATA)
+        self.identity = source.identity if source and self.alias is Alias.SAME else self
+        self.base = source.base if source and not detached else self
+        self.hidden = self.alias is Alias.DATA or bool(source and source.hidden)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.tracked or self.identity.tracked or self.base.tracked
+
+    def __repr__(self) -> str:
+        return f"Value({self.name})"
+
+
+@dataclass(eq=False)
+class Step:
+    """One call of an op, a layer or a custom Function."""
+
+    index: int
+    node: fx.Node
+    callee: Any
+    name: str
+    place: Place | None
+    write_place: Place | None
+    """Differs from `place` for a custom Function, which writes inside its own forward."""
+    grad_enabled: bool
+    operands: list[Value]
+    fixed: list[Value] = field(default_factory=list)
+    """The operands that are not arguments, such as a layer's weight, and cannot be swapped."""
+    differentiable: list[Value] = field(default_factory=list)
+    """The operands that gradients flow back to."""
+    results: list[Value] = field(default_factory=list)
+    saves: list[Value] = field(default_factory=list)
+    writes: list[Value] = field(default_factory=list)
+    statistics: list[Value] = field(default_factory=list)
+    """Operands that it updates unseen by autograd. It saves them, but backward never reads them."""
+    out: Value | None = None
+    has_twin: bool = False
+    hooked: bool = False
+    saves_last: bool = False
+    """A custom Function saves its operands as they are after its own writes."""
+
+    def __repr__(self) -> str:
+        return f"Step({self.node.name})"
+
+
+@dataclass(eq=False)
+class Trace:
+    graph: fx.Graph
+    steps: list[Step]
+    inputs: list[Value]
+    outputs: list[Value]
+    """Every value that outlives the call."""
+    assumptions: Assumptions
+    extras: nn.Module
+    """Holds what the graph uses and the model does not own."""
+    locations: dict[Value, Location] = field(default_factory=dict)
+    """Where the model keeps each of its tensors that the trace used."""
+    obstacle: Obstacle | None = None
+    """Set if the graph must not stand in for the forward. It may still serve the report."""
+    complete: bool = True
+    error: Exception | None = None

@@ -1,0 +1,77 @@
+"""Stand-ins, during a trace, for functions that would misread a symbol or hide an attribute read."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.intercept import Handler, Interception
+from .purity import paused
+from .reach import Reach
+from .handles import is_handle
+from .records import Untraceable
+from .symbols import Symbol
+
+
+def builtin_shims(reach: Reach) -> dict[str, Callable[..., Any]]:
+    """These go into the globals of the model's code, where they shadow the builtins."""
+
+    def by_name(builtin: Callable[..., Any]) -> Callable[..., Any]:
+        def shim(owner: Any, name: str, *default: Any) -> Any:
+            with paused():
+                if is_handle(owner) and not hasattr(Tensor, name):
+                    raise Untraceable(f"it looks for `{name}` on a tensor")
+                reach.probe(owner, name)
+            return builtin(owner, name, *default)
+
+        return shim
+
+    def on_known_value(builtin: Callable[..., Any]) -> Callable[..., Any]:
+        def shim(value: Any, *rest: Any) -> Any:
+            if isinstance(value, Symbol):
+                value.force()
+            return builtin(value, *rest)
+
+        return shim
+
+    def length(value: Any) -> Any:
+        if isinstance(value, Symbol):
+            return value.derive(len, value)
+        return value.size(0) if isinstance(value, Tensor) else len(value)
+
+    return {
+        "getattr": by_name(getattr),
+        "hasattr": by_name(hasattr),
+        "isinstance": on_known_value(isinstance),
+        "type": on_known_value(type),
+        "len": length,
+    }
+
+
+def _math(original: Handler, *args: Any) -> Any:
+    symbol = next((arg for arg in args if isinstance(arg, Symbol)), None)
+    return original(*args) if symbol is None else symbol.derive(original, *args)
+
+
+def _sizes_as_tuple(skip: int) -> Handler:
+    """Torch takes a symbol in first place for the whole shape, and rejects the sizes after it."""
+
+    def handler(original: Handler, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > skip + 1 and isinstance(args[skip], Symbol):
+            args = (*args[:skip], args[skip:])
+        return original(*args, **kwargs)
+
+    return handler
+
+
+_FACTORIES = "zeros", "ones", "empty"
+FUNCTION_SHIMS: dict[Interception, Handler] = {
+    **{Interception(math, name): _math for name in ("sqrt", "log", "ceil", "floor", "prod")},
+    **{Interception(torch, name): _sizes_as_tuple(0) for name in (*_FACTORIES, "rand", "randn")},
+    **{Interception(Tensor, f"new_{name}"): _sizes_as_tuple(1) for name in _FACTORIES},
+    Interception(Tensor, "expand"): _sizes_as_tuple(1),
+}

@@ -1,0 +1,107 @@
+"""Stand-ins for Python values that only a real call knows, such as a batch size."""
+
+from __future__ import annotations
+
+import dis
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch import Tensor, fx
+
+from .purity import paused
+from .records import Untraceable
+
+if TYPE_CHECKING:
+    from .recorder import Recorder
+
+
+def expect_length(items: Any, length: int) -> Any:
+    """What unpacking into `length` names checks."""
+    if len(items) != length:
+        raise ValueError(f"expected {length} values to unpack, got {len(items)}")
+    return items
+
+
+class Symbol:
+    """Records arithmetic on itself, and stops the trace where Python needs its value."""
+
+    def __init__(self, recorder: Recorder, node: fx.Node, about: str, example: Any = None) -> None:
+        self.recorder, self.node, self.about, self.example = recorder, node, about, example
+
+    def derive(self, function: Callable[..., Any], *args: Any) -> Symbol:
+        with paused():
+            return self.recorder.symbol(function, args, self.about)
+
+    def force(self, *_: Any) -> NoReturn:
+        raise Untraceable(f"Python code needs {self.about}")
+
+    __bool__ = __index__ = __int__ = __float__ = __len__ = __hash__ = force
+    __str__ = __repr__ = __contains__ = force
+
+    def __format__(self, spec: str) -> str:
+        # The message of a `torch._assert` decides nothing.
+        return "?" if "_assert" in sys._getframe(1).f_code.co_names else self.force()
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.derive(operator.getitem, self, index)
+
+    def __iter__(self) -> Iterator[Any]:
+        frame = sys._getframe(1)
+        operation, length = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+        if dis.opname[operation] != "UNPACK_SEQUENCE":
+            self.force()
+        self.derive(expect_length, self, length)
+        return iter([self[position] for position in range(length)])
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.force()
+
+    @classmethod
+    def __torch_function__(cls, *_: Any) -> NoReturn:
+        # Having this makes torch accept a symbol for any argument. The tracer's mode goes first.
+        raise Untraceable("a traced size is used outside the trace")
+
+
+class Pieces(Symbol):
+    """The outputs of `split`, `chunk` or `unbind`, whose number only a real call knows."""
+
+    def __init__(self, recorder: Recorder, node: fx.Node, make: Callable[[int], Tensor]) -> None:
+        super().__init__(recorder, node, "the number of pieces of a split tensor")
+        self.make = make
+        self.made: dict[int, Tensor] = {}
+
+    def derive(self, function: Callable[..., Any], *args: Any) -> Symbol:
+        if function is not expect_length:
+            self.force()
+        with paused():
+            node = self.recorder.graph.call_function(function, (self.node, args[1]))
+        return Symbol(self.recorder, node, self.about)
+
+    def __getitem__(self, index: Any) -> Tensor:
+        if type(index) is not int:
+            self.force()
+        if index not in self.made:
+            with paused():
+                self.made[index] = self.make(index)
+        return self.made[index]
+
+
+def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]:
+    def method(self: Symbol, other: Any) -> Any:
+        if isinstance(other, Tensor):
+            return NotImplemented  # The tensor's own operator records it.
+        return self.derive(function, *((other, self) if reflected else (self, other)))
+
+    return method
+
+
+for _name in "add sub mul truediv floordiv mod pow and or xor".split():
+    setattr(Symbol, f"__{_name}__", _binary(getattr(operator, f"__{_name}__"), reflected=False))
+    setattr(Symbol, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), reflected=True))
+for _name in "eq ne lt le gt ge".split():
+    setattr(Symbol, f"__{_name}__", _binary(getattr(operator, _name), reflected=False))
+Symbol.__neg__ = lambda self: self.derive(operator.neg, self)  # type: ignore[attr-defined]

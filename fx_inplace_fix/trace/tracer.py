@@ -1,0 +1,293 @@
+"""Runs a forward on handles, under a mode that sees every torch call."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from ..core import intercept
+from ..core import torch_private as private
+from ..core.hazard import Obstacle
+from ..core.places import call_model, place_of, spot
+from ..core.state import same_random_stream
+from ..effects import calls
+from ..effects.writes import is_collective
+from .assumptions import Assumptions
+from .boundary import Inputs, add_output
+from .functions import record_function
+from .handles import Handles
+from .modules import Modules
+from .outcome import written_in_place
+from .purity import Purity, paused
+from .reach import Reach
+from .recorder import Recorder
+from .records import Origin, Trace, Untraceable, Value
+from .regions import AUTOCAST_ENTER, AUTOCAST_EXIT, Regions
+from .shims import FUNCTION_SHIMS, builtin_shims
+from .signature import Call, Signature
+
+_SHAPE = frozenset("shape size dim ndim ndimension numel nelement __len__ stride".split())
+_KIND = frozenset(
+    "dtype device is_cuda is_cpu is_meta is_mps is_floating_point is_complex element_size itemsize "
+    "get_device is_contiguous".split()
+)
+_ALWAYS_STRIDED = {"is_nested": False, "is_sparse": False, "layout": torch.strided}
+# These hand a tensor, or its history, to code that a graph does not contain.
+_ESCAPES = frozenset("backward grad register_hook retain_grad grad_fn detach_ share_memory_".split())
+_READS_VALUES = frozenset(
+    "__bool__ __int__ __float__ __index__ __contains__ __repr__ __format__ __array__ tolist numpy "
+    "equal allclose is_nonzero".split()
+)
+
+
+def trace(
+    model: nn.Module,
+    forward: Callable[..., Any],
+    call: Call,
+    extras: nn.Module,
+    *,
+    exact: bool,
+    lenient: bool = False,
+) -> Trace:
+    """Traces `forward(*call.args, **call.kwargs)`, and leaves no mark on the model.
+
+    With `exact`, the tensors in `call` are real examples; without, only their places count.
+    A `lenient` trace records whatever one run does, side effects and all. It belongs in a sandbox,
+    and never stands in for the forward.
+    """
+    with collection_paused(), same_random_stream(), torch.inference_mode(False), torch.enable_grad():
+        return Tracer(model, extras, exact, lenient).run(model, forward, call)
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """A finalizer in mid-trace would look like the model's code, and full collections are slow."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(self, model: nn.Module, extras: nn.Module, exact: bool, lenient: bool) -> None:
+        super().__init__()
+        self.lenient = lenient
+        self.assumptions = Assumptions()
+        self.reach = Reach(self.assumptions, _rebound_apply)
+        self.purity = Purity(self.reach, builtin_shims(self.reach))
+        self.handles = Handles(model, fx.Graph(), extras, None if lenient else self.reach)
+        self.recorder = Recorder(self.handles, exact, lenient)
+        self.modules = Modules(self.recorder, self.assumptions)
+        self.regions = Regions(self.handles.graph)
+        self.has_symbolic_kind = False
+        self.escaped: list[Value] = []
+
+    def run(self, model: nn.Module, forward: Callable[..., Any], call: Call) -> Trace:
+        result = Trace(
+            self.handles.graph, self.recorder.steps, [], [], self.assumptions, self.handles.extras
+        )
+        try:
+            inputs = Inputs(self.recorder, Signature(forward), call)
+            result.inputs = inputs.values
+            if not self.lenient:
+                self._admit(model)
+                self.reach.visit((model, forward), "self")
+                self.reach.visit((inputs.args, *inputs.kwargs.values()), "its arguments")
+            output = self._call(forward, inputs)
+            result.outputs = add_output(self.recorder, output, lambda v: id(v) in self.reach.seen)
+            result.outputs += self.escaped + self.handles.alive()
+        except Untraceable as stop:
+            result.obstacle, result.complete = stop.obstacle, False
+        except Exception as error:
+            result.obstacle, result.complete = _obstacle_of(error), False
+            result.error = error.with_traceback(None)
+        finally:
+            changed = self.reach.undo()
+        if changed is not None:
+            place = self.purity.mutation or self.reach.place_of(changed)
+            result.obstacle = Obstacle(f"it changes Python state (`{changed}`)", place)
+        elif result.obstacle is None:
+            result.obstacle = self._conclude(result)
+        return result
+
+    def _admit(self, model: nn.Module) -> None:
+        if any(private.GLOBAL_HOOKS):
+            raise Untraceable("a global module hook may read or write any tensor")
+        for path, module in model.named_modules():
+            if private.is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
+                raise Untraceable(f"`{path}` is compiled")
+        if "forward" in vars(model):
+            raise Untraceable("the model has a `forward` of its own")
+
+    def _call(self, forward: Callable[..., Any], inputs: Inputs) -> Any:
+        handlers = {
+            intercept.MODULE_CALL: self._on_module,
+            intercept.FUNCTION_APPLY: self._on_function,
+            AUTOCAST_ENTER: self.regions.enter_autocast,
+            AUTOCAST_EXIT: self.regions.exit_autocast,
+        }
+        with (
+            warnings.catch_warnings(action="ignore"),
+            intercept.Intercepted(handlers | FUNCTION_SHIMS),
+            self,
+            nullcontext() if self.lenient else self.purity,
+        ):
+            return call_model(forward, *inputs.args, **inputs.kwargs)
+
+    def _conclude(self, result: Trace) -> Obstacle | None:
+        """Adds the assumptions that only the whole trace reveals."""
+        if self.lenient:
+            return Obstacle("this is the record of one run")
+        if self.has_symbolic_kind and self.purity.identity_test:
+            return Obstacle("it may compare a dtype with `is`", self.purity.identity_test)
+        if not torch.is_grad_enabled():
+            return Obstacle("it leaves gradients switched off")
+        for traced in self.handles.existing.values():
+            locations = self.handles.locations_of(traced)
+            result.locations[traced.value] = locations[0]
+            if len(locations) > 1:
+                self.assumptions.tied(locations)
+            if self.recorder.depends_on_layouts and traced in self.handles.consumed:
+                self.assumptions.layout_at(locations[0])
+        if self.recorder.depends_on_layouts:
+            for layer in {part for l in self.recorder.executed_layers for part in l.modules()}:
+                for name in vars(layer):
+                    if not name.startswith("_"):
+                        self.assumptions.identical.add(vars(layer).get, name)
+        if self.recorder.depends_on_layouts or self.purity.asked_about_autocast:
+            self.assumptions.autocast_as_now()
+        self.assumptions.forget_tensors()
+        return None
+
+    def _on_module(self, proceed: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not private.modes_active():  # The recorder is running a layer on examples.
+            return proceed(module, *args, **kwargs)
+        self._check_context()
+        return self.modules.call(proceed, module, args, kwargs)
+
+    def _on_function(self, proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not private.modes_active():
+            return proceed(*args, **kwargs)
+        if function is CheckpointFunction and self.lenient:
+            return args[0](*args[2:])
+        if kwargs:
+            raise Untraceable(f"it passes keywords to `{function.__name__}.apply`")
+        self._check_context()
+        return record_function(self.recorder, function, args)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with paused():
+            if function is private.SET_GRAD_ENABLED:
+                return self.regions.set_grad_enabled(*args)
+            self._check_context()
+            return self._on_call(function, args, kwargs or {})
+
+    def _check_context(self) -> None:
+        if self.purity.catching:
+            place = place_of(spot(self.purity.catching[-1]))
+            raise Untraceable("it may catch an exception from an op", place)
+
+    def _on_call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = calls.short_name(function)
+        if name in _ALWAYS_STRIDED and self.handles[args[0]].real is None:
+            return _ALWAYS_STRIDED[name]
+        if name in _SHAPE | _KIND | _ALWAYS_STRIDED.keys() or name == "requires_grad":
+            return self._metadata(function, name, (*args, *kwargs.values()))
+        if name in ("requires_grad_", "requires_grad ="):
+            return self._require_grad(args[0], *args[1:], **kwargs)
+        if function is private.ASSERT:
+            self.recorder.symbol(function, args, "nothing")
+            return None
+        if name == "item" and not self.lenient:
+            return self.recorder.symbol(function, args, "the value of a tensor")
+        if name in _ESCAPES or name.endswith("=") or is_collective(function):
+            if not self.lenient:
+                raise Untraceable(f"it uses `{name}`, which a graph cannot stand in for")
+            self.escaped += [self.handles[t].value for t in calls.tensors_in(args)]
+            return None
+        if name in _READS_VALUES and not self.lenient:
+            raise Untraceable("Python code needs the value of a tensor")
+        if not self.lenient and not _is_operator(function):
+            raise Untraceable(f"it calls `{name}`")
+        result = self.recorder.record(function, args, kwargs)
+        if kwargs.get("requires_grad"):
+            value = self.handles[result].value
+            value.leaf = value.tracked = True
+        return result
+
+    def _metadata(self, function: Any, name: str, args: Any) -> Any:
+        traced = self.handles[args[0]]
+        if traced.real is not None:
+            self.assumptions.layout_at(self.handles.locations_of(traced)[0])
+            return traced.value.requires_grad if name == "requires_grad" else function(*args)
+        example = traced.example
+        varies = example.dynamic and (name in _SHAPE or name == "is_contiguous")
+        if example.tensor is not None and not varies:
+            self.recorder.depends_on_layouts = True
+            if name == "requires_grad":
+                return traced.value.requires_grad
+            return function(example.tensor, *self.recorder.examples_in(args[1:]))
+        self.has_symbolic_kind |= name not in _SHAPE
+        about = f"the `{name}` of a tensor, which " + (
+            "depends on data" if self.recorder.exact else "example inputs would give"
+        )
+        return self.recorder.symbol(function, args, about)
+
+    def _require_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        value = self.handles[tensor].value
+        if not requires_grad or value.identity.origin is not Origin.LOCAL:
+            if self.lenient:
+                value.identity.tracked = requires_grad
+                return tensor
+            raise Untraceable("it changes `requires_grad` of a tensor that it did not make")
+        node = self.handles.graph.call_method("requires_grad_", (self.handles.node_of(tensor),))
+        step = self.recorder.add_step(Tensor.requires_grad_, node, [value])
+        handle, node.meta["value"] = written_in_place(self.handles, tensor, step, node)
+        step.results.append(node.meta["value"])
+        step.differentiable = [value] if value.requires_grad else []
+        # Without examples, a tensor that may require grad may also be one that does not.
+        step.results[0].leaf = not (value.requires_grad and self.recorder.exact)
+        value.identity.tracked = True
+        return handle
+
+
+def _is_operator(function: Any) -> bool:
+    name = calls.name_of(function)
+    if name.startswith("ops."):  # A profiler's or a collective's op is called for its side effect.
+        return not name.startswith(("ops.profiler", "ops.c10d", "ops._c10d"))
+    if name.startswith(("Tensor.", "F.")):
+        return True
+    return private.is_native_function(function) or function.__module__ == "torch.functional"
+
+
+def _rebound_apply(value: Any) -> Callable[..., Any] | None:
+    """`sign = Sign.apply` was bound before the interception, and would go unseen."""
+    owner = getattr(value, "__self__", None) if callable(value) else None
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        if value.__name__ == "apply":
+            return lambda *args, **kwargs: owner.apply(*args, **kwargs)
+    return None
+
+
+def _obstacle_of(error: Exception) -> Obstacle:
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    first_line = str(error).partition("\n")[0]
+    return Obstacle(
+        f"tracing it raised {type(error).__name__}: {first_line}",
+        place_of(spot(last.tb_frame)) if last else None,
+    )

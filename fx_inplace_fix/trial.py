@@ -1,0 +1,94 @@
+"""Runs a model for real on copies of everything, to look at it and leave no mark."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .core.errors import InplaceError, UsageError
+from .core.hazard import Hazard
+from .core.models import forward_of
+from .core.places import call_model
+from .core.state import Copies, reachable, sandbox
+from .core.torch_private import tree_map_only
+from .effects.calls import map_tensors
+from .runtime.observer import Observer
+from .runtime.refusals import Mender
+from .trace.signature import Call, Signature
+
+
+def examples_of(model: nn.Module, inputs: Any, kwargs: Any) -> Call | None:
+    """The user's example arguments as one call."""
+    if inputs is None and kwargs is None:
+        return None
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise UsageError(f"`example_kwargs` is a {type(kwargs).__name__}. Pass a dict of keywords.")
+    if isinstance(inputs, Mapping):
+        raise UsageError(
+            "`example_inputs` is a dict. Pass keyword arguments as `example_kwargs=`, or one dict "
+            "argument as `example_inputs=(the_dict,)`."
+        )
+    args = () if inputs is None else tuple(inputs) if type(inputs) in (tuple, list) else (inputs,)
+    call = Call(args, dict(kwargs or {}))
+    signature = Signature(forward_of(model)).declared
+    try:
+        signature.bind(*call.args, **call.kwargs)
+    except TypeError as error:
+        raise UsageError(
+            f"The example inputs do not fit `forward({', '.join(signature.parameters)})`: {error}. "
+            "Pass the positional arguments of one real call as a tuple, such as `(x,)`, and its "
+            "keywords as `example_kwargs`."
+        ) from None
+    return call
+
+
+@contextmanager
+def trial(model: nn.Module, examples: Call, *others: Any) -> Iterator[Call]:
+    """Gives copies of the examples. Whatever the block does to the model is undone."""
+    with sandbox(model, examples.args, dict(examples.kwargs), *others) as copies:
+        with warnings.catch_warnings(action="ignore"):
+            yield Call(*map_tensors(copies, (examples.args, dict(examples.kwargs))))
+
+
+def check_fit(model: nn.Module, examples: Call) -> None:
+    with trial(model, examples) as call, torch.no_grad(), misfit_explained():
+        model(*call.args, **call.kwargs)
+
+
+@contextmanager
+def misfit_explained() -> Iterator[None]:
+    try:
+        yield
+    except (UsageError, InplaceError):
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"The model fails on the example inputs, with {type(error).__name__}: {error}\n"
+            "Pass example inputs with the shapes, dtypes and device of a real batch."
+        ) from error
+
+
+def tensors_of(output: Any) -> list[Tensor]:
+    """The tensors in an output of any structure."""
+    return [value for value in reachable([output], False) if isinstance(value, Tensor)][::-1]
+
+
+def observe(model: nn.Module, examples: Call) -> list[Hazard]:
+    """The hazards of two calls and their backward pass. The second shows the next call's writes."""
+    observer = Observer(raises=False)
+    with trial(model, examples) as first, suppress(InplaceError):
+        second = Call(*tree_map_only(Tensor, Copies(), (first.args, first.kwargs)))
+        with Mender(observer.refused), observer.observing():
+            with misfit_explained():
+                outputs = tensors_of(call_model(model, *first.args, **first.kwargs))
+            with suppress(Exception):  # Some models cannot be called twice on one cache.
+                call_model(model, *second.args, **second.kwargs)
+            outputs = [output for output in outputs if output.requires_grad]
+            with suppress(RuntimeError):  # What backward has met until then still counts.
+                call_model(torch.autograd.backward, outputs, [torch.ones_like(o) for o in outputs])
+    return observer.hazards
