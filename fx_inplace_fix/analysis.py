@@ -16,7 +16,7 @@ from .trace.signature import Call, Signature
 from .trial import observe, trial
 
 
-def report_on(model: nn.Module, examples: Call | None) -> Report:
+def report_on(model: nn.Module, examples: Call | None, built_in: str | None) -> Report:
     analyses = analyse_model(model, examples, nn.Module())
     modes = list(dict.fromkeys(analysis.flags for analysis in analyses))
     own = analyses[: len(modes)]  # The rest are for any shape, or for optional arguments.
@@ -31,10 +31,10 @@ def report_on(model: nn.Module, examples: Call | None) -> Report:
         complete = all(analysis.trace.complete for analysis in own)
         traces += [] if complete else list(_parts_of(model))
         hazards = [hazard for analysis in traces for hazard in analysis.hazards.values()]
-        return Report(merged(hazards), tiers, graphs, lambda: traces, complete, has_examples=False)
+        return Report(merged(hazards), tiers, graphs, lambda: traces, built_in, complete, has_examples=False)
 
     hazards = [hazard for analysis in own for hazard in _hazards_of(model, analysis, own[0])]
-    return Report(merged(hazards), tiers, graphs, lambda: [_recorded(model, a) for a in own])
+    return Report(merged(hazards), tiers, graphs, lambda: [_recorded(model, a) for a in own], built_in)
 
 
 def _hazards_of(model: nn.Module, analysis: Analysis, present: Analysis) -> list[Hazard]:
@@ -47,9 +47,7 @@ def _hazards_of(model: nn.Module, analysis: Analysis, present: Analysis) -> list
 
 
 def _recorded(model: nn.Module, analysis: Analysis) -> Analysis:
-    """For a forward that cannot be traced, the record of one run on the examples."""
-    if analysis.trace.obstacle is None:
-        return analysis
+    """The record of one run on the examples, which any forward has, traceable or not."""
     with in_mode(model, analysis.flags), trial(model, analysis.call) as call:
         return analyse(model, call, nn.Module(), exact=True, lenient=True)
 

@@ -11,6 +11,7 @@ from torch import fx, nn
 from .analysis import report_on
 from .core.hazard import Cause
 from .core.models import as_module
+from .core.places import here
 from .dropin.module import Converted, convert, original_of
 from .report.report import Report
 from .runtime.observer import Observer
@@ -58,7 +59,8 @@ def analyze(
     Without examples, code that cannot be traced is left out, and the report says so.
     """
     module = as_module(original_of(model))
-    report = report_on(module, examples_of(module, example_inputs, example_kwargs))
+    examples, caller = examples_of(module, example_inputs, example_kwargs), here()
+    report = report_on(module, examples, caller and caller.file)
     if isinstance(model, Converted):  # It mends all the others.
         report.hazards[:] = [h for h in report.hazards if h.cause is Cause.PARAMETER]
     return report

@@ -25,6 +25,7 @@ from .trace.tracer import collection_paused, trace
 class Analysis:
     """All that is known about one trace."""
 
+    model: nn.Module
     flags: tuple[bool, ...]
     """Each module's `training` flag."""
     call: Call
@@ -71,7 +72,7 @@ def analyse(
         writer = plan.unrepaired[0].writer
         obstacle = Obstacle(f"no graph repair is provably right for `{writer.name}`", writer.write_place)
     flags = tuple(module.training for module in model.modules())
-    return Analysis(flags, call, exact, traced, flow, findings, hazards, plan, repaired, obstacle)
+    return Analysis(model, flags, call, exact, traced, flow, findings, hazards, plan, repaired, obstacle)
 
 
 def each_mode(model: nn.Module) -> Iterator[list[bool]]:

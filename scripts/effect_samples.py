@@ -19,7 +19,8 @@ def opinfo_calls():
         if "jiterator" in op.name:  # CUDA only.
             continue
         for dtype, limit in SAMPLES.items():
-            if not op.supports_dtype(dtype, "cpu"):
+            # Torch 2.9 crashes in `mvlgamma_` on integers.
+            if not op.supports_dtype(dtype, "cpu") or (op.name, dtype) == ("mvlgamma", torch.int64):
                 continue
             samples = list(itertools.islice(op.sample_inputs("cpu", dtype), 10 * limit))
             for sample in samples[:: max(1, len(samples) // limit)]:
@@ -81,6 +82,7 @@ def other_calls():
         lambda: torch.randperm(3),
         lambda: torch.einsum("ij->ji", x),
         lambda: torch.einsum("ij,jk,kl->il", x, y, y.T),
+        lambda: torch.einsum("ij,jk,kl,lm->im", x, y, y.T, x.T),
         lambda: torch.cartesian_prod(x[0]),
         lambda: torch.meshgrid(x[0], y[0], x[1], indexing="ij"),
         lambda: torch.broadcast_tensors(x, y, x[0]),

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fx_inplace_fix.effects import calls, table
-from fx_inplace_fix.effects.facts import RESULT, Effects
+from fx_inplace_fix.effects.facts import Effects
 from fx_inplace_fix.effects.layers import stand_in
 from fx_inplace_fix.effects.measure import Sample, measure
 
@@ -109,8 +109,8 @@ def has_twin(callee, args, kwargs, result, effects):
     except (RuntimeError, TypeError):
         return False
     extra = {slot for slot, _ in theirs.saves} - {slot for slot, _ in effects.saves}
-    # A broadcast result is right for no in-place op, so such a sample says nothing.
-    equal = same(result.detach(), expected.detach().to(result.dtype))
+    is_comparison = expected.dtype is torch.bool and result.dtype is not torch.bool
+    equal = same(result.detach(), expected.detach().to(result.dtype)) and not is_comparison
     return equal and not theirs.aliases and not theirs.writes and extra <= effects.writes
 
 
@@ -166,11 +166,10 @@ class Recorder(TorchFunctionMode):
     def rows(self):
         for key, forms in self.found.items():
             whole = reduce(or_, forms.values(), Effects())
-            if any(slot.startswith(RESULT) for _, slot in whole.saves):
-                raise AssertionError(f"{key}: a result cannot need a gradient")
             if whole.returns == {"V"} or not whole.returns:
                 continue
-            if len(whole.returns) == 1 or "*" in whole.returns:
+            # Only with one operand can `einsum` give a view.
+            if key != "torch.einsum" and (len(whole.returns) == 1 or "*" in whole.returns):
                 yield key, whole
             else:
                 yield from ((key + form, facts) for form, facts in forms.items() if facts.returns)

@@ -64,7 +64,12 @@ class Interception:
 
         if type(original).__name__.startswith("classmethod"):
             return classmethod(lambda cls, *a, **k: call(original.__get__(None, cls), cls, *a, **k))
-        return lambda *args, **kwargs: call(original, *args, **kwargs)
+
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return call(original, *args, **kwargs)
+
+        replacement.intercepts = original  # type: ignore[attr-defined]
+        return replacement
 
 
 class Intercepted:
@@ -85,4 +90,5 @@ class Intercepted:
 MODULE_CALL = Interception(*torch_private.MODULE_CALL)
 FUNCTION_APPLY = Interception(torch.autograd.Function, "apply")
 PUSH_HOOKS = Interception(*torch_private.PUSH_HOOKS)
+FORBID_HOOKS = Interception(*torch_private.FORBID_HOOKS)
 CHECKPOINT_STEPS = Interception(*torch_private.CHECKPOINT_STEPS)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -50,7 +49,9 @@ set_view_origin = _autograd._set_creation_meta
 PUSH_HOOKS = _autograd, "_push_saved_tensors_default_hooks"
 push_hooks = _autograd._push_saved_tensors_default_hooks
 pop_hooks = _autograd._pop_saved_tensors_default_hooks
-hooks_allowed: Callable[[], bool] = _autograd._saved_tensors_hooks_is_enabled
+why_hooks_are_forbidden = _autograd._saved_tensors_hooks_get_disabled_error_message
+allow_hooks = _autograd._saved_tensors_hooks_enable
+forbid_hooks = _autograd._saved_tensors_hooks_disable
 in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 
 
@@ -58,16 +59,18 @@ def top_hooks() -> Any:
     return _autograd._top_saved_tensors_default_hooks(False)
 
 
-@contextmanager
-def hooks_forced() -> Iterator[None]:
-    """Allows saved-tensor hooks where `torch.func` has switched them off."""
-    message = _autograd._saved_tensors_hooks_get_disabled_error_message()
-    _autograd._saved_tensors_hooks_enable()
-    try:
-        yield
-    finally:
-        if message is not None:
-            _autograd._saved_tensors_hooks_disable(message, False)
+FORBID_HOOKS = _autograd, "_saved_tensors_hooks_disable"
+is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+
+
+transforms_off = _C._DisableFuncTorch
+
+
+def untransformed(tensor: Tensor) -> Tensor:
+    """The ordinary tensor inside the wrappers of `torch.func`."""
+    while is_transformed(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 # The autograd engine.

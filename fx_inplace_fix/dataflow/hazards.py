@@ -130,9 +130,9 @@ def _refusals(flow: Dataflow) -> list[Refusal]:
             if _is_unseen(step, target):
                 continue
             own = [b for b in blockers_of(target) if _position(b) < step.index]
-            if step.grad_enabled and (step.differentiable or target.requires_grad):
+            if step.records_writes and (step.differentiable or target.requires_grad):
                 refusals += [Refusal(_cause(blocker), step, target, blocker) for blocker in own]
-                if step.hooked:
+                if step.hooked and target not in step.fixed:
                     refusals.append(Refusal(Cause.PASSED_THROUGH, step, target, target))
                 if step.out is not None:
                     refusals.append(Refusal(Cause.OUT_ARGUMENT, step, target, target))
@@ -165,7 +165,7 @@ def describe(findings: Findings) -> dict[Conflict | Refusal, Hazard]:
     """The findings as users see them, in the order of their writes."""
     first: dict[object, Refusal] = {}
     for refusal in findings.refusals:
-        is_own = refusal.blocker is refusal.target and refusal.cause is not Cause.LEAF
+        is_own = refusal.writer.hooked or refusal.cause is Cause.OUT_ARGUMENT
         first.setdefault((refusal.writer if is_own else refusal.blocker, refusal.cause), refusal)
     by_write = {(r.writer, r.cause): r for r in reversed(first.values())}
     hazards: dict[Conflict | Refusal, Hazard] = {}

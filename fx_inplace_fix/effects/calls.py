@@ -123,8 +123,8 @@ def key_of(callee: Any, slots: Mapping[str, Any]) -> str:
 
 def form_of(slots: Mapping[str, Any]) -> str:
     """Tells `x.max()` and `x.max(y)` from `x.max(dim)`, which returns something else."""
-    tensors = sum(isinstance(value, Tensor) for value in slots.values())
-    return f" ({tensors} tensors{'' if tensors == len(slots) else ' and options'})"
+    has_options = any(next(tensors_in(value), None) is None for value in slots.values())
+    return f" ({len([*tensors_in(slots)])} tensors{' and options' if has_options else ''})"
 
 
 def out_of_place(

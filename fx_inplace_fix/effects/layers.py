@@ -15,6 +15,7 @@ def stand_in(layer: nn.Module, swap: Callable[[Tensor], Tensor], **settings: Any
     copy = object.__new__(type(layer))
     state = vars(copy)
     state.update(vars(layer), **settings)
+    state.pop("forward", None)
     for table in TENSOR_TABLES:
         state[table] = {name: t if t is None else swap(t) for name, t in state[table].items()}
     state[CHILDREN] = {name: stand_in(child, swap) for name, child in state[CHILDREN].items()}

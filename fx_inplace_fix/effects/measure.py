@@ -64,8 +64,9 @@ def measure(
     saved_slots = set()
     for tensor, version in saved:
         sources = _sharing(tensor, operands)
-        is_new_value = version == private.version_of(tensor) and _sharing(tensor, written)
-        holders = _sharing(tensor, results) if is_new_value or not sources else sources
+        kept = [source for source in sources if not any(source is other for other in written)]
+        is_result = not sources or (len(kept) < len(sources) and version == private.version_of(tensor))
+        holders = [*kept, *_sharing(tensor, results)] if is_result else sources
         saved_slots.update(slot for slot, _ in holders)
     saved.clear()  # The pack hook closes a cycle through the graph, which gc cannot see.
 

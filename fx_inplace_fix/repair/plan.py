@@ -32,6 +32,8 @@ class Plan:
     unrepaired: list[Finding]
     movable: set[Step]
     """The writes that could be out of place, whether or not they need to be."""
+    overlap: Callable[[Value, Value], bool]
+    """Whether a write to one value may show in another."""
 
 
 @dataclass(eq=False)
@@ -52,7 +54,7 @@ def plan_repairs(
 class _Planner:
     def __init__(self, flow: Dataflow, allowed: Callable[[Repair], bool]) -> None:
         self.flow, self.allowed = flow, allowed
-        self.plan = Plan(defaultdict(list), [], set())
+        self.plan = Plan(defaultdict(list), [], set(), self._overlap)
         self.homes: dict[object, _Home] = defaultdict(_Home)  # By memory, and by identity.
         self.born_in: dict[Value, _Home] = {}
         self.pieces: dict[Value, Value] = {}
@@ -114,7 +116,6 @@ class _Planner:
             if not (has_choice and _smaller([c.save.value for c in at_risk], target)):
                 self.plan.repairs[OutOfPlace(step, target)] += [*conflicts, *refusals]
                 self.homes[target.identity] = _Home([target.identity])
-                self.pieces.pop(target.identity, None)
                 self.moved.add(step)
                 return
         for repair, finding in others:
@@ -149,6 +150,10 @@ class _Planner:
             elif other is not target.identity and not self._are_disjoint(other, target.identity):
                 return True
         return False
+
+    def _overlap(self, a: Value, b: Value) -> bool:
+        memory = self.flow.memory
+        return memory.get(a) is memory[b] and not self._are_disjoint(a.identity, b.identity)
 
     def _are_disjoint(self, a: Value, b: Value) -> bool:
         first, second = self.pieces.get(a), self.pieces.get(b)

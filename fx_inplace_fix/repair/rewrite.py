@@ -132,8 +132,8 @@ class _Rewriter:
 
     def _twin(self, step: Step, args: Any, kwargs: Any, name: str) -> fx.Node:
         if isinstance(step.callee, nn.Module):
-            stem = "".join(c if c.isalnum() else "_" for c in f"out_of_place_{step.node.target}")
-            path = add_extra(self.trace.extras, stem, ops.OutOfPlaceLayer(step.callee, step.hooked))
+            twin, key = ops.OutOfPlaceLayer(step.callee, step.hooked), (id(step.callee), step.hooked)
+            path = add_extra(self.trace.extras, f"out_of_place_{step.name.lower()}", twin, key)
             return self.graph.create_node("call_module", path, args, kwargs, name)
         function, kwargs = out_of_place(step.callee, kwargs)  # type: ignore[misc]
         return add_call(self.graph, function, args, kwargs, name)

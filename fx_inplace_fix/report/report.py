@@ -26,6 +26,8 @@ class Report:
     """For "train" and "eval" mode: why the model runs guarded, or None if it gets a graph."""
     _graphs: list[Analysis] = field(default_factory=list)
     _trace: Callable[[], list[Analysis]] = list
+    _built_in: str | None = None
+    """The file that builds the model, where the layers of a bare `Sequential` may be found."""
     complete: bool = True
     """False if a part of the model could not be looked at without example inputs."""
     has_examples: bool = True
@@ -66,7 +68,7 @@ class Report:
     def source_patch(self) -> Patch:
         from ..patch.patch import make_patch
 
-        return make_patch(self.traces, self.hazards)
+        return make_patch(self.traces, self.hazards, self._built_in)
 
     def to_json(self) -> str:
         from .machine import as_json

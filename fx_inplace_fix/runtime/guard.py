@@ -15,7 +15,7 @@ from ..core.advice import VERSION_ERROR
 from ..core.errors import InplaceError
 from ..core.places import Spot, place_of, spot
 from ..core.tensors import is_parameter, special_view
-from ..core.torch_private import base_of, version_of
+from ..core.torch_private import base_of, is_transformed, version_of
 from ..effects.calls import tensors_in
 from .refusals import Mender
 from .scopes import Hooks, Scope, innermost_guard, observers
@@ -78,7 +78,7 @@ class Guard(Scope):
             root = base_of(tensor)
             if root is None:
                 root = tensor
-            if not root.is_leaf:
+            if not root.is_leaf or is_transformed(tensor):
                 return snapshot(tensor) if below is None else (below[0](snapshot(tensor)), None)
             if root.requires_grad or is_parameter(root):
                 copy, check = _keep_weight(tensor, root, weights, strict, witnesses)

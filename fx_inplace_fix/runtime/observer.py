@@ -100,11 +100,13 @@ class Observer(TorchFunctionMode):
     ) -> Any:
         writes, where = [], None
         with private.torch_function_off():
-            for target in targets:
+            for target in map(private.untransformed, targets):
                 storage = storage_of(target)
                 epoch = self.epochs.get(storage) if storage is not None else None
                 recorded = target.requires_grad and torch.is_grad_enabled()
-                if storage is None or target.is_inference() or (epoch is None and not recorded):
+                if storage is None or not (epoch or recorded) or nn.parameter.is_lazy(target):
+                    continue
+                if target.is_inference():
                     continue
                 unshare(target)
                 where = where or spot()
@@ -155,7 +157,7 @@ class Observer(TorchFunctionMode):
 
     def check(self, saved: Saved, is_checked: bool) -> bool:
         """Notes a change of `saved`. `is_checked` says whether PyTorch would compare versions."""
-        with private.torch_function_off():
+        with private.torch_function_off(), private.transforms_off():
             raises = is_checked and version_of(saved.tensor) != saved.version
             changed = raises or (saved.copy is not None and differs(saved.tensor, saved.copy))
         stepped = saved.is_weight and saved.epoch.opened_by
@@ -221,7 +223,7 @@ class Observer(TorchFunctionMode):
             refused.append((Cause.OUT_ARGUMENT, next(tensors_in(kwargs["out"])), function, None))
         # A view that a write to its base has made stale is refused at its next use.
         for view in tensors_in((args, kwargs)):
-            epoch = self.epochs.get(storage_of(view)) if special_view(view) else None
+            epoch = self.epochs.get(storage_of(view) or self) if special_view(view) else None
             if epoch and (write := epoch.opened_by):
                 refused.append((special_view(view), view, write.function, write.spot))  # type: ignore[arg-type]
         for cause, *rest in refused:
@@ -316,13 +318,18 @@ class _Observation(Scope):
         observer = self.observer
 
         def pack(tensor: Tensor) -> Any:
+            if private.is_transformed(tensor):  # Its wrapper cannot be kept without a cycle.
+                with private.transforms_off():
+                    saved = observer.save(private.untransformed(tensor))
+                saved.is_activation = not tensor.is_leaf
+                return saved, snapshot(tensor)
             return observer.save(tensor), below and below[0](tensor)
 
         def unpack(packed: Any) -> Tensor:
             saved, kept = packed
             if below is None:
                 observer.check(saved, is_checked=True)
-                return saved.tensor
+                return saved.tensor if kept is None else kept
             tensor = below[1](kept)
             # Under other hooks PyTorch checks nothing, and only a hook that copied is safe.
             if storage_of(tensor) is storage_of(saved.tensor):
@@ -337,4 +344,38 @@ class _Observation(Scope):
         return lambda: self.observer.check(saved, is_checked=False)
 
     def for_recomputation(self) -> Scope:
-        return _Observation(self.observer)
+        return _Recomputation(self.observer, self.observer.running.within)
+
+
+class _Recomputation(_Observation):
+    """A checkpoint takes what it recomputes past the unpack hooks, so it is checked at the end."""
+
+    def __init__(self, observer: Observer, within: ModuleCall | None) -> None:
+        super().__init__(observer)
+        self.within = within
+        self.handed_on: list[Saved] = []
+
+    def __enter__(self) -> None:
+        running = self.observer.running
+        self.outer, running.within = running.within, self.within
+        super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self.observer.running.within = self.outer
+        while self.handed_on:
+            self.observer.check(self.handed_on.pop(), is_checked=False)
+
+    def wrap(self, below: Hooks | None) -> Hooks:
+        pack, unpack = super().wrap(below)
+
+        def noting_pack(tensor: Tensor) -> Any:
+            saved, kept = pack(tensor)
+            if isinstance(kept, Tensor) and storage_of(kept) is storage_of(tensor):
+                self.handed_on.append(saved)
+            return saved, kept
+
+        return noting_pack, unpack
+
+    def for_recomputation(self) -> Scope:
+        return _Recomputation(self.observer, self.within)

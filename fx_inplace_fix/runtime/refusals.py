@@ -91,7 +91,7 @@ class Mender(TorchFunctionMode):
 
     def note_passed(self, views: list[Tensor]) -> None:
         for view in views:
-            known = self.passed.setdefault(storage_of(view), [])
+            known = self.passed.setdefault(_memory_of(view), [])
             known[:] = [*(earlier for earlier in known if earlier() is not None), weakref.ref(view)]
 
     def redirected(self, value: Any) -> Any:
@@ -117,7 +117,7 @@ class Mender(TorchFunctionMode):
             copy = self.leaves[id(root)][1]
             return copy if tensor is root else _same_view(tensor, root, copy)
         if root is not tensor and special_view(tensor):
-            storage = storage_of(tensor)
+            storage = _memory_of(tensor)
             if tensor in self.rerouted or (self.split.get(storage) and storage not in self.passed):
                 return _same_view(tensor, root, root)
         return tensor
@@ -133,8 +133,8 @@ class Mender(TorchFunctionMode):
         if written:
             return self._write(function, args, kwargs, written)
         result = function(*args, **kwargs)
-        if name in SPLITS and (storage := storage_of(next(tensors_in((args, kwargs))))):
-            self.split.setdefault(storage, False)
+        if name in SPLITS:
+            self.split.setdefault(_memory_of(next(tensors_in((args, kwargs)))), False)
         elif name in _MAKES_LEAF or kwargs.get("requires_grad"):
             made = args[0] if name in _MAKES_LEAF else result
             self.own_leaves[made] = _in_module_call() or spot()[0]
@@ -146,7 +146,7 @@ class Mender(TorchFunctionMode):
             unshare(target)
             if recorded and (target.is_leaf or private.base_of(target) is not None):
                 self._make_writable(target, function)
-            if self.split and self.split.get(storage := storage_of(target)) is False:
+            if self.split and self.split.get(storage := _memory_of(target)) is False:
                 self.split[storage] = self.redirecting = self.was_needed = True
         args, kwargs = self.redirected((args, kwargs))
         out = kwargs.get("out")
@@ -162,7 +162,7 @@ class Mender(TorchFunctionMode):
         leaf, view = leaf_refusal(target), special_view(target)
         if not (leaf or view):
             return
-        root, storage = root_of(target), storage_of(target)
+        root, storage = root_of(target), _memory_of(target)
         if leaf and root.grad is not None and not _in_module_call():
             leaf = Cause.PARAMETER  # A hand-written update that lacks its `no_grad`.
         if view and storage in self.passed:
@@ -196,7 +196,7 @@ class Mender(TorchFunctionMode):
                 if end is None or private.node_number(node) > private.node_number(end):
                     ancestors.add(node)
                     pending += [parent for parent, _ in node.next_functions]
-        views = (reference() for reference in self.passed.get(storage_of(target), ()))
+        views = (reference() for reference in self.passed.get(_memory_of(target), ()))
         live = (v for v in views if v is not None and v is not target and special_view(v))
         return [view for view in live if _history_of(view) in ancestors]
 
@@ -241,6 +241,11 @@ def _same_view(view: Tensor, root: Tensor, new_root: Tensor) -> Tensor:
         return torch.view_as_complex(_same_view(torch.view_as_real(view.detach()), root, new_root))
     offset = view.storage_offset() - root.storage_offset() + new_root.storage_offset()
     return new_root.as_strided(view.shape, view.stride(), offset)
+
+
+def _memory_of(tensor: Tensor) -> Any:
+    storage = storage_of(tensor)
+    return Mender if storage is None else storage  # Any weak key serves for those with none.
 
 
 def _history_of(view: Tensor) -> Any:

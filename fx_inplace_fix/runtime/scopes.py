@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -48,14 +49,18 @@ class Scope:
     def __enter__(self) -> Any:
         active.scopes.append(self)
         _INTERCEPTED.__enter__()
-        # Where `torch.func` or the user forbids hooks, autograd's own checks stay on.
-        self.pushed = private.hooks_allowed()
+        # Where the user, and not `torch.func`, forbids hooks, autograd's own checks stay on.
+        self.ban = private.why_hooks_are_forbidden()
+        self.pushed = self.ban is None or _is_ban_of_transforms(self.ban)
         if self.pushed:
+            private.allow_hooks()
             private.push_hooks(*_hooks_over(private.top_hooks()))
 
     def __exit__(self, *error: Any) -> None:
         if self.pushed:
             private.pop_hooks()
+        if self.ban is not None:
+            private.forbid_hooks(self.ban, False)
         _INTERCEPTED.__exit__()
         active.scopes.pop()
 
@@ -84,8 +89,21 @@ def _hooks_over(top: Hooks | None) -> Hooks:
 
 
 def _on_push(push: Callable[..., None], *hooks: Any) -> None:
+    if private.in_func_transform() and torch.is_grad_enabled():
+        raise RuntimeError("torch.func transforms support no checkpointing or saved-tensor hooks.")
     # A checkpoint's first pass keeps no tensor.
     push(*(hooks if private.is_checkpoint_first_pass(hooks[0]) else _hooks_over(hooks)))
+
+
+def _is_ban_of_transforms(message: str) -> bool:
+    return message.startswith("torch.func")
+
+
+def _on_forbid(forbid: Callable[..., None], message: str, *args: Any) -> None:
+    """`torch.func` forbids all hooks, but ours can work with its tensors."""
+    top = private.top_hooks()
+    if not (_is_ban_of_transforms(message) and top and getattr(top[0], "foreign", top) is None):
+        forbid(message, *args)
 
 
 def _on_function(apply: Callable[..., Any], function: type, /, *args: Any, **kwargs: Any) -> Any:
@@ -107,6 +125,7 @@ def _on_checkpoint(
 _INTERCEPTED = intercept.Intercepted(
     {
         intercept.PUSH_HOOKS: _on_push,
+        intercept.FORBID_HOOKS: _on_forbid,
         intercept.FUNCTION_APPLY: _on_function,
         intercept.CHECKPOINT_STEPS: _on_checkpoint,
     }

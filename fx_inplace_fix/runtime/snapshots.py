@@ -14,6 +14,7 @@ from ..core.tensors import PLAIN_TYPES, is_parameter, root_of, same_values
 from ..core.torch_private import (
     data_address,
     is_lazy,
+    is_transformed,
     lazy_clone,
     memory_id,
     sharded_original,
@@ -42,20 +43,30 @@ def share(tensor: Tensor, whole_storage: bool = True) -> Tensor | None:
 def snapshot(tensor: Tensor) -> Tensor:
     """Call this with gradients off, as they are in a pack hook."""
     shared = share(tensor, False)
-    return tensor.clone() if shared is None else shared
+    if shared is not None:
+        return shared
+    if not is_transformed(tensor):
+        return tensor.clone()
+    with torch.enable_grad():  # Outer transforms need the history. Only this level's must go.
+        return tensor.clone().detach_()
 
 
 def differs(tensor: Tensor, copy: Tensor) -> bool:
     """Some kernels end the sharing just by reading, so moved memory alone proves nothing."""
-    if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided:
-        if data_address(tensor) == data_address(copy):
-            return False
-    return not same_values(tensor, copy)
+    is_shared = _is_shared(tensor) and data_address(tensor) == data_address(copy)
+    return not (is_shared or same_values(tensor, copy))
+
+
+def _is_shared(tensor: Tensor) -> bool:
+    try:
+        return type(tensor) in PLAIN_TYPES and is_lazy(tensor)
+    except RuntimeError:  # It has no storage.
+        return False
 
 
 def unshare(tensor: Tensor) -> None:
     """Makes the memory ordinary again. Torch 2.14 cannot resize memory that is, or was, shared."""
-    if type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and is_lazy(tensor):
+    if _is_shared(tensor):
         tensor.data_ptr()
 
 
@@ -70,7 +81,7 @@ class Loan:
 
     @classmethod
     def of(cls, tensor: Tensor) -> Loan | None:
-        if type(tensor) is not Tensor or tensor.layout is not torch.strided or not is_lazy(tensor):
+        if not _is_shared(tensor):
             return None
         storage = tensor.untyped_storage()
         loan = cls._open.get(memory_id(storage))

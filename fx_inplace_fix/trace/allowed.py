@@ -67,7 +67,7 @@ def is_pure_builtin(function: Any) -> bool:
     name, owner = function.__name__, function.__self__
     if name in _UNSEEN_BY_MODES:
         return False
-    if isinstance(owner, (*_OWNERS, Tensor)):
+    if isinstance(owner, (*_OWNERS, Tensor)) or name in ("__instancecheck__", "__subclasscheck__"):
         return True
     if isinstance(owner, type) and owner.__module__ in ("builtins", "collections"):
         return True

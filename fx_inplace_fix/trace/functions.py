@@ -17,6 +17,7 @@ from .outcome import result_name, written_in_place
 from .purity import paused
 from .recorder import Recorder
 from .records import Origin, Step, Untraceable, Value
+from .variables import variables_now
 
 
 class _Context:
@@ -78,7 +79,7 @@ def record_function(recorder: Recorder, function: Any, args: tuple[Any, ...]) ->
         operands = [handles[tensor].value for tensor in tensors_in(args)]
         step = recorder.add_step(target, recorder.graph.call_function(target, arguments), operands)
         step.differentiable = [handles[a].value for a, n in zip(args, context.needs_input_grad) if n]
-        step.saves_last = True
+        step.saves_last, step.variables = True, variables_now(handles)
         return _Summary(recorder, step, inner, context).handles(output, args)
 
 

@@ -141,11 +141,13 @@ class Handles:
         return traced
 
 
-def add_extra(extras: nn.Module, stem: str, value: Any) -> str:
-    """Gives `value` a name that graphs can use, without making it a part of the model."""
-    name = f"{stem}_{len(vars(extras)) - _EMPTY}"
-    vars(extras)[name] = value
+def add_extra(extras: nn.Module, stem: str, value: Any, key: object = None) -> str:
+    """Gives `value` a name that graphs can use, without making it a part of the model.
+
+    Values with one `key` share the first one's name, so that the modes' graphs read alike.
+    """
+    state = vars(extras)
+    names = state.setdefault("_names", {})
+    name = names.setdefault(key or id(value), f"{stem}_{len(names)}")
+    state.setdefault(name, value)
     return f"{EXTRAS}.{name}"
-
-
-_EMPTY = len(vars(nn.Module()))

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.utils.hooks import BackwardHook
 
 from ..core import torch_private as private
+from ..core.places import here
 from ..effects import calls, table
 from ..effects.facts import Alias
 from .assumptions import Assumptions
 from .handles import Example
 from .purity import paused
 from .recorder import Recorder
-from .records import Untraceable, Value
+from .records import Passage, Step, Untraceable, Value
 
 
 def open_backward_hooks(module: nn.Module) -> BackwardHook:
@@ -42,21 +43,19 @@ class Modules:
             if is_layer:
                 with paused():
                     return self._call_layer(module, args, kwargs, hooked)
+            first = len(self.recorder.steps)
             if hooked and torch.is_grad_enabled():
-                return self._call_hooked(module, forward, args, kwargs)
-            return forward(*args, **kwargs)
+                output = self._call_hooked(module, forward, args, kwargs)
+            else:
+                output = forward(*args, **kwargs)
+            with paused():
+                if hooked or _is_stock(module):
+                    self._note_passage(self.recorder.steps[first:], args, output)
+            return output
 
         if not self.recorder.lenient:
             return inner(*args, **kwargs)
-        # Forward hooks run as ordinary code around `inner`. This model is a sandboxed one.
-        state, before = vars(module), dict(vars(module))
-        shadows = {"forward": inner} | {name: {} for name in private.BACKWARD_HOOKS}
-        state.update(shadows)
-        try:
-            return proceed(module, *args, **kwargs)
-        finally:
-            del state["forward"]
-            state.update({name: before[name] for name in shadows if name in before})
+        return _with_forward_hooks(proceed, module, inner, args, kwargs)
 
     def _admit(self, module: nn.Module) -> tuple[bool, bool]:
         """Whether `module` is a stock layer, and whether it has backward hooks."""
@@ -78,6 +77,14 @@ class Modules:
         if is_layer:
             self.handles.state_of(module, self.assumptions)
         return is_layer, hooked
+
+    def _note_passage(self, steps: list[Step], args: Any, output: Any) -> None:
+        def value_of(item: Any) -> Value | None:
+            return self.handles[item].value if isinstance(item, Tensor) else None
+
+        passage, place = Passage([*map(value_of, args)], value_of(output)), here()
+        for step in steps:
+            step.passage = passage if step.place == place else step.passage
 
     def _call_layer(self, layer: nn.Module, args: Any, kwargs: Any, hooked: bool) -> Any:
         result = self.recorder.record(layer, args, kwargs)
@@ -135,6 +142,26 @@ class Modules:
             return self.handles.new(value, example)
 
         return tuple(passed(position, item) for position, item in enumerate(items))
+
+
+def _with_forward_hooks(call: Any, module: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the module's forward hooks as ordinary code, around `inner` in place of its forward."""
+    state = vars(module)
+    own = {name: state[name] for name in ("forward", *private.BACKWARD_HOOKS) if name in state}
+
+    def restore() -> None:
+        state.pop("forward", None)
+        state.update(own)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        return inner(*args, **kwargs)
+
+    state.update({name: {} for name in private.BACKWARD_HOOKS}, forward=forward)
+    try:
+        return call(module, *args, **kwargs)
+    finally:
+        restore()
 
 
 def _is_stock_layer(module: nn.Module) -> bool:

@@ -52,6 +52,8 @@ class Outcome:
         self.step.operands.append(target.value)
         self.step.writes.append(target.value)
         self.step.has_twin = False
+        before = self.recorder.handles.example_of(target)
+        self.step.resizes_out = getattr(before, "shape", None) != getattr(result, "shape", ())
         target.example.dynamic |= self.dynamic
         target.example.tensor = result.detach() if isinstance(result, Tensor) else None
         self.saved = {slot for slot in self.saved if not slot.startswith(RESULT)}

@@ -39,6 +39,7 @@ class Purity:
         """The running frames that have an `except` clause, which a graph would lose."""
         self.identity_test: Place | None = None
         self.mutation: Place | None = None
+        self.item_store: Place | None = None
         self.asked_about_autocast = False
 
     def __enter__(self) -> None:
@@ -77,7 +78,8 @@ class Purity:
                 self.reach.use(name, None)
             return False
         if owner_of(code.co_filename) in (Owner.TORCH, Owner.PLUMBING):
-            raise Untraceable(f"it calls `{code.co_name}`", place_of(spot(frame)))
+            name = getattr(frame.f_locals.get("fn"), "__name__", code.co_name)  # Past a decorator.
+            raise Untraceable(f"it calls `{name}`", place_of(spot(frame)))
         instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
         for position, instruction in enumerate(instructions):
             self._admit_instruction(frame, instruction, instructions[position - 2 : position])
@@ -98,6 +100,8 @@ class Purity:
             if before and all(load.opname.startswith("LOAD_FAST") for load in before[-2:]):
                 raise Untraceable("it tests whether two values are one object", place_at(*at))
             self.identity_test = place_at(*at)
+        elif operation == "STORE_SUBSCR":
+            self.item_store = self.item_store or place_at(*at)
         elif operation == "LOAD_GLOBAL":
             table = frame.f_globals
             if name not in table and name in self.shims:
@@ -139,5 +143,5 @@ class paused:
 
     def __exit__(self, *error: object) -> None:
         self.modes.__exit__(None, None, None)
-        if self.profile is not None:
+        if self.profile is not None and not isinstance(error[1], Untraceable):
             sys.setprofile(self.profile)

@@ -19,6 +19,7 @@ from .outcome import TENSOR, Operands, Outcome
 from .records import Step, Untraceable, Value
 from .signature import CONSTANTS
 from .symbols import Pieces, Symbol
+from .variables import variables_now
 
 MAX_STEPS = 100_000
 
@@ -44,13 +45,18 @@ class Recorder:
             for tensor in calls.tensors_in(value)
         ]
         known = table.look_up(callee, slots, frozenset(slot for slot, _ in operands))
+        has_twin = bool(known and known.writes) and self._trusts_twin(known)
+        if has_twin and self.lenient:
+            has_twin = self._twin_keeps_layout(callee, args, given)
         result, effects = self._effects(callee, args, given, operands, known)
 
         step = self.add_step(callee, self._node(callee, args, kwargs), [t.value for _, t in operands])
         step.fixed = [self.handles[tensor].value for tensor in state.values()]
-        step.has_twin = bool(known and known.writes) and self._trusts_twin(known)
+        step.has_twin = has_twin
         dynamic = self._has_dynamic_shape(callee, (args, given), operands, known)
         outcome = Outcome(self, step, effects, operands, dynamic)
+        if out is not None or any(value not in step.fixed for value in step.writes):
+            step.variables = variables_now(self.handles)
         if out is not None:
             return outcome.into(out, result)
         return outcome.handles(result, [*calls.tensors_in([args, given])])
@@ -163,6 +169,17 @@ class Recorder:
     def _trusts_twin(self, known: Any) -> bool:
         # Off the CPU, a fused out-of-place kernel may draw other random numbers.
         return "no twin" not in known.traits and ("random" not in known.traits or self.handles.on_cpu)
+
+    def _twin_keeps_layout(self, callee: Any, args: Any, kwargs: Any) -> bool:
+        """A graph restores dtype and strides at run time, but a source edit cannot."""
+        if isinstance(callee, nn.Module) or not args:
+            return True
+        function, kwargs = calls.out_of_place(callee, kwargs)  # type: ignore[misc]
+        args, kwargs = self.examples_in((args, kwargs))
+        with torch.random.fork_rng(devices=[]):
+            result, dense = function(*args, **kwargs), torch.empty_like(args[0], device="meta")
+        strides = zip(result.shape, result.stride(), dense.stride())
+        return result.dtype == dense.dtype and all(a == b or size == 1 for size, a, b in strides)
 
     def _has_dynamic_shape(
         self, callee: Any, arguments: Any, operands: Operands, known: Effects | None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from torch import fx, nn
 
 from ..core.hazard import Obstacle
-from ..core.places import Place, here
+from ..core.places import Instruction, Place, here
 from ..effects.facts import Alias
 from .assumptions import Assumptions, Location
 
@@ -18,6 +19,7 @@ class Untraceable(BaseException):
     """Stops a trace. It is no `Exception`, so that the model's own `except` cannot swallow it."""
 
     def __init__(self, reason: str, place: Place | None = None) -> None:
+        sys.setprofile(None)  # The trace is over, and what runs from here on is not the model.
         self.obstacle = Obstacle(reason, place or here())
 
 
@@ -66,6 +68,27 @@ class Value:
         return f"Value({self.name})"
 
 
+@dataclass(frozen=True)
+class Variable:
+    """A Python variable that holds tensors while a write runs."""
+
+    name: str
+    instruction: Instruction
+    depth: int
+    """0 in the frame of the write, 1 in its caller, and so on."""
+    values: list[Value] | None
+    """None if it holds too many to list."""
+    is_tensor: bool
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A call of one of torch's containers, whose steps all share the line that calls it."""
+
+    inputs: list[Value | None]
+    output: Value | None
+
+
 @dataclass(eq=False)
 class Step:
     """One call of an op, a layer or a custom Function."""
@@ -91,8 +114,18 @@ class Step:
     out: Value | None = None
     has_twin: bool = False
     hooked: bool = False
+    resizes_out: bool = False
+    variables: list[Variable] = field(default_factory=list)
+    passage: Passage | None = None
     saves_last: bool = False
     """A custom Function saves its operands as they are after its own writes."""
+
+    @property
+    def records_writes(self) -> bool:
+        """An embedding's `max_norm`, for one, writes under a `no_grad` of its own."""
+        passes = Alias.SAME, Alias.PASSED
+        hands_back = any(v.alias in passes and v.sources[:1] == (*self.writes[:1],) for v in self.results)
+        return self.grad_enabled and (hands_back or not self.results)
 
     def __repr__(self) -> str:
         return f"Step({self.node.name})"

@@ -98,12 +98,14 @@ class Tracer(TorchFunctionMode):
             self.handles.graph, self.recorder.steps, [], [], self.assumptions, self.handles.extras
         )
         try:
-            inputs = Inputs(self.recorder, Signature(forward), call)
+            signature = Signature(forward)
+            inputs = Inputs(self.recorder, signature, call)
             result.inputs = inputs.values
             if not self.lenient:
                 self._admit(model)
                 self.reach.visit((model, forward), "self")
-                self.reach.visit((inputs.args, *inputs.kwargs.values()), "its arguments")
+                for name, value in signature.bind(inputs.args, inputs.kwargs).items():
+                    self.reach.visit(value, name)
             output = self._call(forward, inputs)
             result.outputs = add_output(self.recorder, output, lambda v: id(v) in self.reach.seen)
             result.outputs += self.escaped + self.handles.alive()
@@ -115,7 +117,7 @@ class Tracer(TorchFunctionMode):
         finally:
             changed = self.reach.undo()
         if changed is not None:
-            place = self.purity.mutation or self.reach.place_of(changed)
+            place = self.purity.mutation or self.reach.place_of(changed) or self.purity.item_store
             result.obstacle = Obstacle(f"it changes Python state (`{changed}`)", place)
         elif result.obstacle is None:
             result.obstacle = self._conclude(result)
@@ -190,6 +192,7 @@ class Tracer(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with paused():
+            function = getattr(function, "intercepts", function)  # Torch finds methods by name.
             if function is private.SET_GRAD_ENABLED:
                 return self.regions.set_grad_enabled(*args)
             self._check_context()

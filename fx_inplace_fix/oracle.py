@@ -1,0 +1,83 @@
+"""True gradients by the plainest means: copy everything. It shares no logic with the repairs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from .core import intercept
+from .core.torch_private import base_of
+from .effects.calls import map_tensors, short_name
+from .effects.writes import SPLITS
+
+_HOOKS = Tensor.clone, lambda copy: copy
+
+
+class BackwardHookFunction(torch.autograd.Function):
+    """Torch's own hands on views, and its hooks know their node by this name."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
+        copies = tuple(tensor.clone() for tensor in tensors)
+        ctx.mark_non_differentiable(*(c for c, t in zip(copies, tensors) if not t.requires_grad))
+        return copies
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return gradients
+
+
+_copy_for_hooks = BackwardHookFunction.apply
+
+
+@contextmanager
+def clone_on_save(copy_views: bool = False) -> Iterator[None]:
+    """Clones each saved tensor at once, and runs checkpointed functions as ordinary ones."""
+
+    def on_function(apply: Any, function: type, /, *args: Any, **kwargs: Any) -> Any:
+        if function is CheckpointFunction:
+            return args[0](*args[2:])
+        if copy_views and function.__name__ == BackwardHookFunction.__name__:
+            return _copy_for_hooks(*args)
+        output = apply(*args, **kwargs)
+        return map_tensors(_copy_if_view, output) if copy_views else output
+
+    handlers = {
+        intercept.FUNCTION_APPLY: on_function,
+        intercept.PUSH_HOOKS: lambda push, *theirs: push(*_HOOKS),
+    }
+    with intercept.Intercepted(handlers), torch.autograd.graph.saved_tensors_hooks(*_HOOKS):
+        yield
+
+
+@contextmanager
+def refusals_avoided() -> Iterator[None]:
+    """Also makes no tensor that refuses a write. Its copies may change the forward, so check that."""
+    with clone_on_save(copy_views=True), _Writable():
+        yield
+
+
+def _copy_if_view(tensor: Tensor) -> Tensor:
+    return tensor if base_of(tensor) is None else tensor.clone()
+
+
+class _Writable(TorchFunctionMode):
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs, name = dict(kwargs or {}), short_name(function)
+        if name in ("requires_grad_", "requires_grad =") and all(args[1:]) and not args[0].requires_grad:
+            return args[0].add_(torch.zeros((), requires_grad=True))
+        out = kwargs.pop("out", None)
+        result = function(*args, **kwargs)
+        if out is not None:
+            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+        if name in SPLITS:
+            return tuple(args[0].as_strided(p.shape, p.stride(), p.storage_offset()) for p in result)
+        return result.clone() if kwargs.get("requires_grad") else result

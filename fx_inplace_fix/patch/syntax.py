@@ -1,0 +1,98 @@
+"""Matches a traced call with the expression that made it."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from torch import fx, nn
+
+from ..effects.calls import name_of, slots_of
+from ..trace.records import Step, Value
+from .source import CannotPatch, Edit, Source
+
+_NEEDS_NO_BRACKETS = ast.Name, ast.Attribute, ast.Call, ast.Subscript
+
+
+def cloned(source: Source, node: Any) -> list[Edit]:
+    if isinstance(node, _NEEDS_NO_BRACKETS):
+        return source.around(node, "", ".clone()")
+    return source.around(node, "(", ").clone()")
+
+
+def is_own_call(step: Step, node: Any) -> bool:
+    """Whether `node` calls this very op, and not some torch code that leads to it."""
+    if step.passage is not None:
+        return False
+    if not isinstance(node, ast.Call):
+        return name_of(step.callee).startswith("Tensor.") and step.node.op != "call_module"
+    called = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
+    is_named = called == step.name or step.name.endswith(f"_{called}")  # linalg.eigh is linalg_eigh.
+    return is_named or step.node.op == "call_module" or step.saves_last
+
+
+def arguments_of(step: Step, node: Any) -> dict[str, Any]:
+    """The expression in each of the call's slots."""
+    if isinstance(node, ast.Call):
+        if any(isinstance(a, ast.Starred) for a in node.args) or not all(k.arg for k in node.keywords):
+            raise CannotPatch("the call unpacks its arguments")
+        is_method = step.node.op == "call_method" and isinstance(node.func, ast.Attribute)
+        args = (node.func.value, *node.args) if is_method else tuple(node.args)  # type: ignore[attr-defined]
+        return slots_of(step.callee, args, {str(k.arg): k.value for k in node.keywords})
+    if isinstance(node, ast.BinOp):
+        args = (node.right, node.left) if step.name.startswith("__r") else (node.left, node.right)
+    elif isinstance(node, ast.AugAssign):
+        args = node.target, node.value
+    elif isinstance(node, ast.Subscript):
+        args = node.value, node.slice
+    else:
+        raise CannotPatch("the op's operands have no expressions of their own")
+    return slots_of(step.callee, args, {})
+
+
+def operands_by_expression(step: Step, node: Any) -> list[tuple[Any, Value]]:
+    """Each operand that has an expression of its own, with that expression."""
+    if step.passage is not None and isinstance(node, ast.Call):
+        plain = not any(isinstance(argument, ast.Starred) for argument in node.args)
+        return [(a, v) for a, v in zip(node.args, step.passage.inputs) if v and plain]
+    if not is_own_call(step, node):
+        raise CannotPatch("the op runs inside torch, and has no expression of its own")
+    args, kwargs = step.node.args, step.node.kwargs
+    traced, written = slots_of(step.callee, args, kwargs), arguments_of(step, node)
+    return [pair for slot in traced if slot in written for pair in _pairs(written[slot], traced[slot])]
+
+
+def _pairs(expression: Any, argument: Any) -> list[tuple[Any, Value]]:
+    if isinstance(argument, fx.Node) and "value" in argument.meta and isinstance(expression, ast.expr):
+        return [(expression, argument.meta["value"])]
+    if isinstance(expression, ast.Tuple | ast.List) and isinstance(argument, tuple | list):
+        if len(expression.elts) == len(argument):
+            return [pair for parts in zip(expression.elts, argument) for pair in _pairs(*parts)]
+    return []
+
+
+def is_layer(step: Step) -> bool:
+    return isinstance(step.callee, nn.Module)
+
+
+def may_be_shared(source: Source, node: Any, name: str) -> bool:
+    """Whether the function around `node` may, on some path before it, keep `name` elsewhere too."""
+    scopes = list(source.ancestors(node))
+    function = next((s for s in scopes if isinstance(s, ast.FunctionDef | ast.Lambda)), source.tree)
+    for use in ast.walk(function):
+        if isinstance(use, ast.Name) and use.id == name and isinstance(use.ctx, ast.Load):
+            is_optional = any(
+                isinstance(s, ast.If | ast.IfExp) and s not in scopes for s in source.ancestors(use)
+            )
+            # What the traced path itself shares, the trace has seen.
+            if is_optional and source.start(use) < source.start(node) and _keeps(source.parents[use], use):
+                return True
+    return False
+
+
+def _keeps(parent: Any, use: ast.Name) -> bool:
+    if isinstance(parent, ast.Call):
+        return getattr(parent.func, "attr", "") in ("append", "insert", "setdefault", "add")
+    if isinstance(parent, ast.Attribute):
+        return parent.attr not in ("shape", "size", "dim", "ndim", "dtype", "device")
+    return not isinstance(parent, ast.BinOp | ast.Compare | ast.UnaryOp | ast.Return | ast.AugAssign)

@@ -1,0 +1,154 @@
+"""Draws the dataflow around one hazard, before and after its repair."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+from torch import fx
+
+from ..core.hazard import Hazard
+from ..dataflow.hazards import Conflict
+from ..pipeline import Analysis
+from ..repair.plan import Finding
+from ..trace.records import Value
+from .text import printable
+
+MAX_ALIASES = 6  # A longer chain of views is shortened, so that a picture stays readable.
+COLOURS = {
+    "saver": ("#dbeafe", "#1d4ed8"),
+    "alias": ("#fef3c7", "#b45309"),
+    "write": ("#fee2e2", "#b91c1c"),
+    "repair": ("#dcfce7", "#15803d"),
+    "": ("#ffffff", "#9ca3af"),
+}
+
+
+@dataclass(frozen=True)
+class Pictures:
+    before: nx.DiGraph[str]
+    after: nx.DiGraph[str] | None
+
+
+def pictures_of(hazard: Hazard, analyses: Sequence[Analysis]) -> Pictures:
+    for is_same in (_same_lines, _same_write):
+        for analysis in analyses:
+            for finding, traced in analysis.hazards.items():
+                if is_same(hazard, traced):
+                    return _from_trace(finding, analysis)
+    return Pictures(_sketch(hazard), None)
+
+
+def _same_lines(a: Hazard, b: Hazard) -> bool:
+    return _same_write(a, b) and (a.saved_at, a.tensor) == (b.saved_at, b.tensor)
+
+
+def _same_write(a: Hazard, b: Hazard) -> bool:
+    return a.written_at == b.written_at and bool(a.saver) == bool(b.saver)
+
+
+def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
+    start = finding.save.value if isinstance(finding, Conflict) else finding.blocker
+    aliases = [value.node for value in _chain(analysis, start, finding.target) if value.node]
+    roles = dict.fromkeys((node.name for node in aliases), "alias")
+    if isinstance(finding, Conflict):
+        roles[finding.save.step.node.name] = "saver"
+    elif start.step is not None:
+        roles.setdefault(start.step.node.name, "alias")
+    roles[finding.writer.node.name] = "write"
+
+    old = {node.name: node for node in analysis.trace.graph.nodes}
+    shown = set(roles)
+    for name, role in roles.items():
+        shown.update(node.name for node in old[name].all_input_nodes[:3] if role != "alias")
+    shown.update(node.name for node in list(finding.writer.node.users)[:2])
+    before = _drawing(old, shown, roles)
+    if isinstance(finding, Conflict):
+        label = "overwrites in the next call" if finding.next_call else "overwrites what it saved"
+        before.add_edge(finding.writer.node.name, finding.save.step.node.name, clash=label)
+    if finding in analysis.plan.unrepaired:
+        return Pictures(before, None)
+
+    new = {node.name: node for node in analysis.repaired.nodes}
+    changed = {name for name in shown if str(new[name].target) != str(old[name].target)}
+    pending = [new[name] for name in roles]
+    while pending:
+        node = pending.pop()
+        for other in (*node.all_input_nodes, *node.users):
+            if other.name not in old and other.name not in changed:
+                changed.add(other.name)
+                pending.append(other)
+    return Pictures(before, _drawing(new, shown | changed, roles | dict.fromkeys(changed, "repair")))
+
+
+def _chain(analysis: Analysis, start: Value, end: Value) -> list[Value]:
+    """The aliases that lead from the saved tensor to the written one."""
+    graph = analysis.flow.graph
+    aliases = nx.subgraph_view(graph, filter_edge=lambda a, b: graph[a][b]["reason"] == "alias")
+    chain: list[Any] = nx.shortest_path(aliases.to_undirected(as_view=True), start, end)
+    half = MAX_ALIASES // 2
+    return chain if len(chain) <= MAX_ALIASES else chain[:half] + chain[-half:]
+
+
+def _drawing(nodes: dict[str, fx.Node], shown: set[str], roles: dict[str, str]) -> nx.DiGraph[str]:
+    drawing: nx.DiGraph[str] = nx.DiGraph()
+    for name, node in nodes.items():
+        if name in shown:
+            drawing.add_node(name, label=_label(node), role=roles.get(name, ""))
+            drawing.add_edges_from((n.name, name) for n in node.all_input_nodes if n.name in shown)
+    return drawing
+
+
+def _label(node: fx.Node) -> str:
+    if node.op == "output":
+        return "return"
+    if node.target is getattr:
+        return f".{node.args[1]}"
+    name = str(getattr(node.target, "__name__", node.target))
+    if name.startswith("fx_extras.out_of_place"):
+        return "the same layer, out of place"
+    step = node.meta.get("step")
+    return f"{name} ({step.name})" if step and node.op == "call_module" else name
+
+
+def _sketch(hazard: Hazard) -> nx.DiGraph[str]:
+    """For a hazard that was observed at run time, and has no graph around it."""
+    drawing: nx.DiGraph[str] = nx.DiGraph()
+    drawing.add_node("tensor", label=hazard.tensor, role="alias")
+    drawing.add_node("write", label=hazard.writer or "unknown", role="write")
+    drawing.add_edge("tensor", "write")
+    if hazard.saver:
+        drawing.add_node("saver", label=hazard.saver, role="saver")
+        drawing.add_edge("tensor", "saver")
+        drawing.add_edge("write", "saver", clash="overwrites what it saved")
+    return drawing
+
+
+def as_svg(drawing: nx.DiGraph[str]) -> str:
+    """Raises ImportError without the `picture` extra."""
+    import pygraphviz
+
+    graph = pygraphviz.AGraph(directed=True, strict=False, bgcolor="transparent", ranksep=0.3)
+    graph.node_attr.update(shape="box", style="rounded,filled", fontname="Helvetica", fontsize=11)
+    graph.node_attr.update(height=0.3, margin="0.2,0.06")
+    graph.edge_attr.update(color="#6b7280", arrowsize=0.7, fontname="Helvetica", fontsize=10)
+    numbers = {name: number for number, name in enumerate(drawing)}
+    for name, facts in drawing.nodes(data=True):
+        fill, border = COLOURS[facts["role"]]
+        label = _literal(facts["label"]) + (f"\\n{facts['role'].upper()}" if facts["role"] else "")
+        graph.add_node(numbers[name], label=label, fillcolor=fill, color=border)
+    for source, target, facts in drawing.edges(data=True):
+        red = COLOURS["write"][1]
+        clash = {"style": "dashed", "color": red, "fontcolor": red, "constraint": "false"}
+        style = {**clash, "label": f" {facts['clash']}"} if "clash" in facts else {}
+        graph.add_edge(numbers[source], numbers[target], **style)
+    svg = graph.draw(format="svg", prog="dot").decode()
+    return svg[svg.index("<svg") :]
+
+
+def _literal(text: str) -> str:
+    """Graphviz reads escapes and entities in a label, and takes `<...>` for markup."""
+    text = printable(text).replace("\\", "\\\\").replace("&", "&amp;")
+    return text.replace("<", "&lt;").replace(">", "&gt;")
