@@ -18,7 +18,7 @@ from .core.state import Copies, reachable, sandbox
 from .core.torch_private import tree_map_only
 from .effects.calls import map_tensors
 from .runtime.observer import Observer
-from .runtime.refusals import Mender
+from .runtime.mender import Mender
 from .trace.signature import Call, Signature
 
 

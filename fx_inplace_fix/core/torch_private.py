@@ -32,6 +32,7 @@ lazy_clone: Callable[[Tensor], Tensor] = Tensor._lazy_clone
 is_lazy: Callable[[Tensor], bool] = _C._is_cow_tensor
 data_address: Callable[[Tensor], int] = _C._data_address  # Unlike data_ptr(), copies nothing.
 replay_view: Callable[[Tensor, Tensor], Tensor | None] = Tensor._view_func
+versions_kept = torch.autograd._unsafe_preserve_version_counter
 torch_function_off = _C.DisableTorchFunction
 
 

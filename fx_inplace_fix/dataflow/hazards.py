@@ -98,7 +98,7 @@ def _is_state(memory: Memory, writes: list[tuple[Step, Value]]) -> bool:
         return True
     # An argument that is filled in, and not just transformed, is a cache that the caller keeps.
     return Origin.INPUT in memory.origins and any(
-        is_partial(target) or step.name in _FILLS for step, target in writes
+        is_partial(target) or step.name in _FILLS or step.out for step, target in writes
     )
 
 

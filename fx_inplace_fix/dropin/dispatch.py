@@ -15,7 +15,7 @@ from ..core.models import forward_of
 from ..effects.calls import map_tensors, tensors_in
 from ..pipeline import Analysis, analyse_model, analyse_modes
 from ..runtime.guard import Guard
-from ..runtime.refusals import Mender
+from ..runtime.mender import Mender
 from ..runtime.scopes import observers
 from ..runtime.tripwire import set_tripwire
 from ..runtime.weights import Weights

@@ -43,7 +43,7 @@ def name_of(function: Callable[..., Any]) -> str:
         attribute = function.__self__  # type: ignore[attr-defined]
         name = getattr(attribute, "__name__", None) or attribute.fget.__name__
         return f"Tensor.{name}" if is_attribute(function) else f"Tensor.{name} ="
-    return f"F.{name}" if function.__module__ == "torch.nn.functional" else f"torch.{name}"
+    return f"F.{name}" if getattr(function, "__module__", None) == "torch.nn.functional" else f"torch.{name}"
 
 
 def is_attribute(function: Callable[..., Any]) -> bool:

@@ -64,7 +64,7 @@ def measure(
     saved_slots = set()
     for tensor, version in saved:
         sources = _sharing(tensor, operands)
-        kept = [source for source in sources if not any(source is other for other in written)]
+        kept = [(slot, t) for slot, t in sources if not any(t is other for _, other in written)]
         is_result = not sources or (len(kept) < len(sources) and version == private.version_of(tensor))
         holders = [*kept, *_sharing(tensor, results)] if is_result else sources
         saved_slots.update(slot for slot, _ in holders)

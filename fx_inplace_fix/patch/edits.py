@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any
 
 from ..core.hazard import Cause
+from ..dataflow.graph import is_partial
 from ..dataflow.hazards import Conflict
 from ..effects.facts import Alias
 from ..pipeline import Analysis
@@ -134,6 +135,8 @@ class Editor:
         if step not in analysis.plan.movable:
             return None
         target, flow = step.writes[0], analysis.flow
+        if is_partial(target) and any(flow.memory[v] is flow.memory[target] for v in flow.trace.outputs):
+            return None  # The caller would get other strides.
         holders = [
             variable
             for variable in step.variables

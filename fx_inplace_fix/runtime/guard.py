@@ -17,7 +17,7 @@ from ..core.places import Spot, place_of, spot
 from ..core.tensors import is_parameter, special_view
 from ..core.torch_private import base_of, is_transformed, version_of
 from ..effects.calls import tensors_in
-from .refusals import Mender
+from .mender import Mender
 from .scopes import Hooks, Scope, innermost_guard, observers
 from .snapshots import Loan, Seal, differs, snapshot
 from .weights import Weights, outside_write_error
@@ -68,6 +68,8 @@ class Guard(Scope):
         super().__exit__(*error)
         with private.torch_function_off():
             self.weights.end_call()
+        if self.mender is not None and error[1] is not None:
+            self.mender.explain(error[1])
 
     def wrap(self, below: Hooks | None) -> Hooks:
         # The graph keeps these hooks, so they must not keep the guard, which holds tensors.
@@ -105,19 +107,22 @@ class Guard(Scope):
     def for_recomputation(self) -> Scope:
         return _Recomputation(Weights(), outside_writes=True, mender=Mender())
 
-    def apply_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def apply_function(self, apply: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
         mender = self.mender
-        with private.torch_function_off():
-            if mender is not None:
+        if mender is not None:
+            with private.torch_function_off():
+                has_mended = mender.before_function(function, args)
                 args, kwargs = mender.redirected((args, kwargs))
+            if has_mended:
+                self.watch()
         output = apply(*args, **kwargs)
         with private.torch_function_off():
             outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-            passed = [tensor for tensor in outputs if special_view(tensor)]
+            passed = [tensor for tensor in outputs if special_view(tensor)] if mender else []
             if outputs:
                 _protect_attributes(outputs[0].grad_fn)
-            if passed and mender is not None:
-                mender.note_passed(passed)
+            for view in passed:
+                mender.histories.note_passed(view)  # type: ignore[union-attr]
         if passed:
             self.watch()
         return output

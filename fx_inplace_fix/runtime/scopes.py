@@ -43,9 +43,6 @@ class Scope:
     def for_recomputation(self) -> Scope:
         raise NotImplementedError
 
-    def apply_function(self, apply: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        return apply(*args, **kwargs)
-
     def __enter__(self) -> Any:
         active.scopes.append(self)
         _INTERCEPTED.__enter__()
@@ -110,7 +107,7 @@ def _on_function(apply: Callable[..., Any], function: type, /, *args: Any, **kwa
     if function is CheckpointFunction:
         args = (Region(args[0], _in_force()).reentrant, *args[1:])
     guard = innermost_guard()
-    return guard.apply_function(apply, args, kwargs) if guard else apply(*args, **kwargs)
+    return guard.apply_function(apply, function, args, kwargs) if guard else apply(*args, **kwargs)
 
 
 def _on_checkpoint(

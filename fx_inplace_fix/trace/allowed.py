@@ -54,7 +54,7 @@ _TORCH_FILES = (
 )
 _TORCH_FUNCTIONS = frozenset(
     {"is_tracing", "is_compiling", "is_dynamo_compiling", "is_exporting", "is_in_onnx_export"}
-    | {"is_fx_tracing", "is_fx_symbolic_tracing", "_get_is_fx_tracing", "in_onnx_export"}
+    | {"is_fx_tracing", "is_fx_symbolic_tracing", "_get_is_fx_tracing", "in_onnx_export", "annotate"}
 )
 _PYTHON_FILES = frozenset(
     {"typing.py", "enum.py", "functools.py", "contextlib.py", "types.py", "numbers.py"}

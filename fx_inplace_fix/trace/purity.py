@@ -47,12 +47,16 @@ class Purity:
         sys.setprofile(self.on_event)
 
     def __exit__(self, *error: object) -> None:
+        # Python drops a profile function that raises, even if the model then catches the error.
+        was_dropped = sys.getprofile() != self.on_event
         sys.setprofile(None)
         for table, name in self.shimmed:
             del table[name]
         self.catching.clear()
         # cProfile installs a C function, which only its own `enable` can put back.
         getattr(self.previous, "enable", lambda: sys.setprofile(self.previous))()
+        if was_dropped and error[0] is None:
+            raise Untraceable("it catches every exception, or runs a profiler")
 
     def on_event(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "call":
@@ -119,9 +123,11 @@ class Purity:
         if name in _MUTATORS and id(function.__self__) in self.reach.seen:
             self.mutation = self.mutation or place_of(spot(frame))
         self.asked_about_autocast |= "autocast" in name
+        file = frame.f_code.co_filename
+        if name == "warn" and owner_of(file) is not Owner.TORCH:
+            raise Untraceable("it issues a warning", place_of(spot(frame)))
         if is_pure_builtin(function):
             return
-        file = frame.f_code.co_filename
         if owner_of(file) is Owner.TORCH and (
             path_in_torch(file) == "_ops.py" or name in ("id", "hash", "vars")
         ):
@@ -143,5 +149,5 @@ class paused:
 
     def __exit__(self, *error: object) -> None:
         self.modes.__exit__(None, None, None)
-        if self.profile is not None and not isinstance(error[1], Untraceable):
+        if self.profile is not None:
             sys.setprofile(self.profile)

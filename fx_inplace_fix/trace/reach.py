@@ -43,7 +43,7 @@ _INERT = (
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
 )
-_INERT_NAMES = {"numpy.ufunc", "numpy._ArrayFunctionDispatcher", "collections._tuplegetter"}
+_INERT_NAMES = {"ufunc", "_ArrayFunctionDispatcher", "_tuplegetter"}  # Of NumPy and named tuples.
 # Bases whose state is all in plain sight.
 _OPEN_BASES = OrderedDict, defaultdict, dict, list, tuple, set, frozenset, types.SimpleNamespace
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -54,6 +54,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     staticmethod: ("__func__",),
 }
+_STEADY_MODULES = "torch", "math", "builtins", "_operator", "warnings"
 _contents = attrgetter("cell_contents")
 
 
@@ -169,7 +170,7 @@ class Reach:
                 self._refuse(name)
             self.pending.append((value.__self__, name))
         elif isinstance(value, types.ModuleType):
-            if value.__name__.partition(".")[0] not in ("torch", "math", "builtins", "_operator"):
+            if value.__name__.partition(".")[0] not in _STEADY_MODULES:
                 self._hold(vars(value), vars(value), name)
         elif isinstance(value, type):
             self._visit_class(value, name)
@@ -263,7 +264,7 @@ class Reach:
 
 def _is_inert(value: Any) -> bool:
     cls = type(value)
-    if isinstance(value, _INERT) or f"{cls.__module__}.{cls.__name__}" in _INERT_NAMES:
+    if isinstance(value, _INERT) or cls.__name__ in _INERT_NAMES:
         return True
     return cls.__module__ == "typing" or any(base.__name__ == "generic" for base in cls.__mro__)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from torch import fx, nn
 
 from ..core.hazard import Obstacle
-from ..core.places import Instruction, Place, here
+from ..core.places import Instruction, Place, place_of, spot
 from ..effects.facts import Alias
 from .assumptions import Assumptions, Location
 
@@ -19,8 +18,11 @@ class Untraceable(BaseException):
     """Stops a trace. It is no `Exception`, so that the model's own `except` cannot swallow it."""
 
     def __init__(self, reason: str, place: Place | None = None) -> None:
-        sys.setprofile(None)  # The trace is over, and what runs from here on is not the model.
-        self.obstacle = Obstacle(reason, place or here())
+        self.reason, self.place, self.spot = reason, place, spot()
+
+    @property
+    def obstacle(self) -> Obstacle:
+        return Obstacle(self.reason, self.place or place_of(self.spot))
 
 
 class Origin(Enum):

@@ -1,0 +1,145 @@
+"""Differential tests. FUZZ_PROGRAMS sets how many programs run, and FUZZ_SEED which."""
+
+import contextlib
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, assume, given, seed, settings
+from programs import load, loss_of, programs, two_calls
+
+from fx_inplace_fix import InplaceError, analyze, copy_on_write, make_autograd_safe
+from fx_inplace_fix.core.errors import is_refusal
+from fx_inplace_fix.patch.files import write_changes
+
+pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
+# Finite differences see through these, and autograd by design does not.
+STOPS_GRADIENT = "detach", "no_grad", ".data", ".float()"
+COUNTS = Counter()
+
+
+def example_inputs():
+    generator = torch.Generator().manual_seed(2)
+    return [torch.randn(4, 4, dtype=torch.float64, generator=generator).requires_grad_() for _ in "ab"]
+
+
+def outcome(model, context=contextlib.nullcontext):
+    inputs = example_inputs()
+    with context():
+        seen = two_calls(model, inputs)
+        forward = snapshot(model, seen)
+        loss_of(seen).backward()
+    leaves = [*inputs, *model.parameters()]
+    return forward, [torch.zeros_like(t) if t.grad is None else t.grad for t in leaves]
+
+
+def snapshot(model, seen):
+    tensors = [tensor.detach().clone() for tensor in (*seen, *model.buffers())]
+    return [*tensors, torch.tensor([tensor.stride() for tensor in seen]), torch.rand(())]
+
+
+def clone_on_save():
+    return torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy)
+
+
+def slope_by_finite_differences(path, directions, step=1e-6):
+    def loss_at(distance):
+        model, inputs = load(path), example_inputs()
+        for tensor, direction in zip([*inputs, *model.parameters()], directions):
+            tensor += distance * direction
+        return loss_of(two_calls(model, inputs))
+
+    with torch.no_grad():
+        return (loss_at(step) - loss_at(-step)) / (2 * step)
+
+
+def gradient_check(path, source):
+    """A function that checks gradients, or None if the program has no oracle."""
+    try:
+        _, expected = outcome(load(path), clone_on_save)
+        return lambda gradients: torch.testing.assert_close(gradients, expected, atol=1e-6, rtol=1e-6)
+    except RuntimeError as error:
+        assume(is_refusal(error))
+    if any(word in source for word in STOPS_GRADIENT):
+        return None
+    leaves = [*example_inputs(), *load(path).parameters()]
+    directions = [torch.randn_like(leaf) for leaf in leaves]
+    slope = slope_by_finite_differences(path, directions)
+    # A tie in `sort` is a kink, at which two step sizes disagree.
+    assume(torch.isclose(slope, slope_by_finite_differences(path, directions, 3e-6), 1e-5, 1e-6))
+    return lambda gradients: torch.testing.assert_close(
+        sum((g * d).sum() for g, d in zip(gradients, directions)), slope, atol=1e-4, rtol=1e-4
+    )
+
+
+def guarded(model):
+    """A forward hook on a layer takes any model to the guard tier."""
+    model.fc.register_forward_hook(lambda *_: None)
+    return make_autograd_safe(model)
+
+
+def patched(path):
+    example = example_inputs()[0].clone()
+    patch = analyze(load(path), (example,)).source_patch
+    if patch.left or not patch.changes:
+        return None
+    write_changes(patch.changes)
+    model = load(path)
+    assert analyze(model, (example,)).hazards == [], path.read_text()
+    return model
+
+
+def check_program(path, source):
+    with torch.no_grad():
+        model = load(path)
+        try:
+            expected = snapshot(model, two_calls(model, example_inputs()))
+        except RuntimeError:  # Such as a write to an expanded tensor: it is no program at all.
+            assume(False)
+    assume(all(tensor.double().abs().max() < 1e4 for tensor in expected))
+    check_gradients = gradient_check(path, source)
+    ways = {
+        "graph": lambda: outcome(make_autograd_safe(load(path))),
+        "exact graph": lambda: outcome(make_autograd_safe(load(path), example_inputs()[0].clone())),
+        "guard": lambda: outcome(guarded(load(path))),
+        "copy_on_write": lambda: outcome(load(path), copy_on_write),
+        "patch": lambda: (model := patched(path)) and outcome(model),
+    }
+    COUNTS["programs"] += 1
+    for way, run in ways.items():
+        try:
+            result = run()
+            if result is not None:
+                torch.testing.assert_close(result[0], expected, atol=1e-6, rtol=1e-6)
+                COUNTS[way] += 1
+                if check_gradients is not None:
+                    check_gradients(result[1])
+        except Exception as error:
+            # To use a Function's passed-through output after a write to its base has no one meaning.
+            if isinstance(error, InplaceError) and "Pass.apply" in source and "is open" in str(error):
+                COUNTS["refused as ambiguous"] += 1
+                return
+            error.add_note(f"The way was: {way}")
+            raise
+
+
+@seed(int(os.environ.get("FUZZ_SEED", 0)))
+@settings(
+    max_examples=int(os.environ.get("FUZZ_PROGRAMS", 150)),
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(programs())
+def test_forward_and_gradients_in_each_tier_and_after_a_patch(source):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "program.py")
+        path.write_text(source)
+        check_program(path, source)
+
+
+def teardown_module():
+    print(f"\nChecked: {dict(COUNTS)}")
