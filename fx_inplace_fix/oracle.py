@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from .core import intercept
+from .core.tensors import is_filled_later
 from .core.torch_private import base_of
 from .effects.calls import map_tensors, short_name
 from .effects.writes import SPLITS
 
-_HOOKS = Tensor.clone, lambda copy: copy
+_HOOKS = (lambda t: t if is_filled_later(t) else t.clone()), lambda copy: copy
 
 
 class BackwardHookFunction(torch.autograd.Function):

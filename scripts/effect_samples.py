@@ -94,7 +94,15 @@ def other_calls():
         lambda: F.conv2d(image, weight=image, bias=x[0, :2]),
         lambda: F.affine_grid(x[None, :2, :3], [1, 1, 2, 2], align_corners=False),
         lambda: F.fold(image.view(2, 4, 16), (5, 5), 2),
+        lambda: F.lp_pool1d(image[0].abs(), 2, 2),
         lambda: F.lp_pool2d(image.abs(), 2, 2),
+        lambda: F.lp_pool3d(image.abs(), 2, 2),
+        lambda: F.max_pool1d(image[0], 2),
+        lambda: F.max_pool2d(image, 2),
+        lambda: F.max_pool3d(image, 2),
+        lambda: torch.max_pool2d(image, 2),
+        lambda: torch.poisson(x.abs()),
+        lambda: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255),
         lambda: F.scaled_dot_product_attention(image, image + 1, image + 2, attn_mask=x),
     )
 

@@ -76,7 +76,9 @@ def effects_of(callee, args, kwargs):
     result, effects = probe(callee, args, kwargs, lambda slot: False)
     probe(callee, args, kwargs, lambda slot: False, traits := Traits())
     shapes = {tensor.shape for tensor in calls.tensors_in(args)} | {()}
-    if "reads values" in traits.found and {t.shape for t in calls.tensors_in(result)} - shapes:
+    has_new_shape = {tensor.shape for tensor in calls.tensors_in(result)} - shapes
+    takes_size = any(t.ndim == 0 for t in calls.tensors_in(args[1:]))  # The tracer sees that itself.
+    if "reads values" in traits.found and has_new_shape and not takes_size:
         traits.found.add("dynamic shape")  # As `one_hot` finds the number of classes.
     traits.found.discard("reads values")
     for slot in effects.operands:

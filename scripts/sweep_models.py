@@ -77,12 +77,24 @@ def _timm(names):
     import timm
 
     name = min(names, key=lambda name: _size(partial(timm.create_model, name)) or float("inf"))
-    model = timm.create_model(name, num_classes=10)
+    options = {"num_classes": 10}
+    if _size(partial(timm.create_model, name)) > 100e6:  # Some families have only giants.
+        options |= {"depth": 2} if _takes_depth(name) else {}
+    model = timm.create_model(name, **options)
     config = model.pretrained_cfg
     shape = config["input_size"]
     if not config.get("fixed_input_size") and _runs(model, (shape[0], 96, 96)):
         shape = shape[0], 96, 96
     return model, (torch.rand(2, *shape),), {}
+
+
+def _takes_depth(name):
+    import timm
+
+    try:
+        return _size(partial(timm.create_model, name, depth=2)) > 0
+    except TypeError:
+        return False
 
 
 def _runs(model, shape):

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from . import torch_private as private
 from .hazard import Cause
+from .places import is_ours
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 
@@ -23,6 +27,23 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return tensor.untyped_storage()
     except RuntimeError:
         return None
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def is_filled_later(tensor: Tensor) -> bool:
+    """Call this in a pack hook. `rrelu` saves its noise first, and only then draws it."""
+    if tensor.requires_grad or not tensor.is_floating_point():
+        return False
+    frame: Any = sys._getframe(1)
+    while frame is not None and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and not _RRELU.isdisjoint(frame.f_code.co_names)
+
+
+_RRELU = frozenset({"rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_"})
 
 
 def is_parameter(tensor: Tensor) -> bool:

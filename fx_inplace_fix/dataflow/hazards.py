@@ -173,7 +173,8 @@ def describe(findings: Findings) -> dict[Conflict | Refusal, Hazard]:
         writer = refusal.writer
         kind, name = REFUSED[refusal.cause], refusal.blocker.name
         hazards[refusal] = Hazard(kind, refusal.cause, name, writer.name, writer.write_place)
-    for conflict in findings.conflicts:
+    undecided = {r.writer for r in findings.refusals if r.cause is Cause.PARAMETER}
+    for conflict in (c for c in findings.conflicts if c.writer not in undecided):
         hazards[conflict] = _describe_conflict(conflict)
     return dict(sorted(hazards.items(), key=lambda item: item[0].writer.index))
 

@@ -12,7 +12,8 @@ from torch import Tensor, fx, nn
 from ..core import torch_private as private
 from ..core.errors import is_refusal
 from ..core.models import forward_of
-from ..effects.calls import map_tensors, tensors_in
+from ..core.tensors import is_ordinary
+from ..effects.calls import map_leaves, map_tensors, tensors_in
 from ..pipeline import Analysis, analyse_model, analyse_modes
 from ..runtime.guard import Guard
 from ..runtime.mender import Mender
@@ -20,7 +21,7 @@ from ..runtime.scopes import observers
 from ..runtime.tripwire import set_tripwire
 from ..runtime.weights import Weights
 from ..trace.regions import closing_regions
-from ..trace.signature import Call, Signature, outline
+from ..trace.signature import CONSTANTS, Call, Signature, outline
 from .variants import Variant, variants_of
 from .vigilance import Vigilance
 
@@ -150,8 +151,12 @@ def _run(variant: Variant, values: dict[str, Any]) -> Any:
         return variant.run(variant.mirror, *values.values())
 
 
-def without_data(examples: Call) -> Call:
+def without_data(examples: Call) -> Call | None:
     """The examples as meta tensors, which are safe to keep and to store."""
+    leaves: list[Any] = []
+    map_leaves(leaves.append, (examples.args, dict(examples.kwargs)))
+    if not all(is_ordinary(v) if isinstance(v, Tensor) else type(v) in CONSTANTS for v in leaves):
+        return None  # No graph takes these.
     empties: dict[int, Tensor] = {}
 
     def empty(tensor: Tensor) -> Tensor:

@@ -77,6 +77,8 @@ def unread_by(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> list[Tensor]:
     """The running statistics that a call updates. It saves them, but backward never reads them."""
+    if isinstance(function, OPERATORS) and "batch_norm" in str(function):
+        return written_by(function, args, kwargs)
     if name_of(function) not in _measured_writers("unseen"):
         return []
     return _by_table(function, args, kwargs, "unseen")

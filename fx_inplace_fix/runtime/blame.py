@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import sys
+import threading
 import weakref
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..core.hazard import Cause, Hazard, Kind
-from ..core.places import Owner, owner_of, place_of
+from ..core.places import Owner, call_model, owner_of, place_of
 from ..core.tensors import storage_of
 from ..core.torch_private import version_of
 from ..effects.calls import short_name
@@ -80,11 +81,8 @@ class Names:
     """Names tensors after the models that have run, and the variables that hold those."""
 
     def __init__(self) -> None:
-        self.roots: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
-
-    def meet(self, root: nn.Module) -> None:
-        if root not in self.roots:
-            self.roots[root] = _variable_holding(root)
+        self.roots: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
+        self.thread = threading.get_ident()  # Backward may run on another.
 
     def of_saved(self, saved: Saved) -> str:
         known = self.of_state(saved.tensor, saved.within)
@@ -117,19 +115,18 @@ class Names:
         models = sum(next(model.parameters(), None) is not None for model in self.roots)
         if models < 2 and not type(root).__module__.startswith("torch.nn.modules."):
             return path
-        return ".".join(filter(None, (self.roots.get(root, ""), path))) or type(root).__name__
+        return ".".join(filter(None, (_variable_holding(root, self.thread), path))) or type(root).__name__
 
 
-def _variable_holding(module: nn.Module) -> str:
-    frame: Any = sys._getframe(1)
-    while frame is not None and owner_of(frame.f_code.co_filename) in (Owner.TORCH, Owner.PLUMBING):
-        if frame.f_code.co_name == "call_model":
-            return ""
+def _variable_holding(module: nn.Module, thread: int) -> str:
+    frame: Any = sys._current_frames().get(thread)
+    while frame is not None and frame.f_code is not call_model.__code__:
+        if owner_of(frame.f_code.co_filename) is Owner.USER:
+            variables = {**frame.f_globals, **frame.f_locals}
+            owner = variables.pop("self", None)
+            attributes = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
+            for name, value in (attributes | getattr(owner, "__dict__", {}) | variables).items():
+                if value is module:
+                    return name
         frame = frame.f_back
-    if frame is None:
-        return ""
-    variables = {**frame.f_globals, **frame.f_locals}
-    owner = variables.get("self")
-    attributes = dict(owner.named_children()) if isinstance(owner, nn.Module) else {}
-    found = attributes | getattr(owner, "__dict__", {}) | variables
-    return next((name for name, value in found.items() if value is module), "")
+    return ""

@@ -14,7 +14,7 @@ from ..core import torch_private as private
 from ..core.advice import VERSION_ERROR
 from ..core.errors import InplaceError
 from ..core.places import Spot, place_of, spot
-from ..core.tensors import is_parameter, special_view
+from ..core.tensors import is_filled_later, is_parameter, special_view
 from ..core.torch_private import base_of, is_transformed, version_of
 from ..effects.calls import tensors_in
 from .mender import Mender
@@ -84,9 +84,10 @@ class Guard(Scope):
                 return snapshot(tensor) if below is None else (below[0](snapshot(tensor)), None)
             if root.requires_grad or is_parameter(root):
                 copy, check = _keep_weight(tensor, root, weights, strict, witnesses)
+            elif is_filled_later(tensor):
+                copy, check = tensor, _unchanged_since(version_of(tensor))
             else:
-                copy = snapshot(tensor)
-                check = _Original(tensor)
+                copy, check = snapshot(tensor), _Original(tensor)
             return copy if below is None else below[0](copy), check
 
         def unpack(packed: Any) -> Tensor:
@@ -154,6 +155,15 @@ def _keep_weight(
     return copy, check
 
 
+def _unchanged_since(version: int) -> Callable[[Tensor], Tensor]:
+    def check(tensor: Tensor) -> Tensor:
+        if version_of(tensor) != version:
+            raise InplaceError(f"{VERSION_ERROR}, in a function that calls `rrelu`. Clone it first.")
+        return tensor
+
+    return check
+
+
 class _Original:
     """Hands backward the tensor itself while it is unchanged: a backward may update a buffer."""
 
@@ -164,6 +174,8 @@ class _Original:
 
     def __call__(self, copy: Tensor) -> Tensor:
         tensor = self.tensor()
+        if tensor is None and "Rrelu" in type(private.running_node()).__name__:
+            raise InplaceError("The guard needs to see `rrelu` called by that name, and not an alias.")
         unchanged = tensor is not None and not tensor.requires_grad and not differs(tensor, copy)
         return tensor if unchanged else copy  # type: ignore[return-value]
 

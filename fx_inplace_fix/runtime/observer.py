@@ -19,14 +19,14 @@ from ..core.advice import VERSION_ERROR
 from ..core.errors import is_refusal
 from ..core.hazard import REFUSED, Cause, Hazard, merge_key
 from ..core.places import Spot, place_of, spot
-from ..core.tensors import is_parameter, refusal, root_of, special_view, storage_of
+from ..core.tensors import is_filled_later, is_parameter, refusal, root_of, special_view, storage_of
 from ..core.torch_private import version_of
 from ..effects.calls import short_name, tensors_in
 from ..effects.writes import finder_for, is_collective, unread_by, written_by
 from .blame import Names, culprit, hazard_of
 from .events import Epoch, ModuleCall, Saved, Write, extent_of
 from .scopes import Hooks, Scope
-from .snapshots import Loan, differs, snapshot, unshare
+from .snapshots import Loan, differs, must_not_share, snapshot, unshare
 
 _DDP_BROADCAST = intercept.Interception(*private.DDP_BROADCAST)
 _THREAD_START = intercept.Interception(threading.Thread, "start")
@@ -137,7 +137,7 @@ class Observer(TorchFunctionMode):
             if epoch is None:
                 epoch = self.epochs[storage] = Epoch()
             is_weight = is_parameter(root)
-            unread = any(tensor is statistic for statistic in running.statistics)
+            unread = any(tensor is t for t in running.statistics) or is_filled_later(tensor)
             gathered = is_weight and private.sharded_original(root) is not None
             copy = None if unread or gathered else snapshot(tensor)
             return Saved(
@@ -237,7 +237,7 @@ class Observer(TorchFunctionMode):
         running = self.running
         outer = running.within
         if outer is None:
-            self.names.meet(module)
+            self.names.roots[module] = None
             running.within = ModuleCall(module, module, next(self.calls))
         else:
             running.within = ModuleCall(module, outer.root, outer.number)
@@ -290,6 +290,16 @@ def lines_of(hazard: Hazard) -> str:
     return "".join(f"\n  {line}" for line in (*lines, f"help    {hazard.advice}"))
 
 
+def _for_backward(saved: Saved) -> Tensor:
+    """What PyTorch would use. Where it would raise, the old values keep wild indices from a kernel."""
+    with private.torch_function_off():
+        if version_of(saved.tensor) != saved.version and saved.copy is not None:
+            return saved.copy
+        if must_not_share(saved.tensor):
+            unshare(saved.tensor)
+    return saved.tensor
+
+
 class _Observation(Scope):
     """One `with` block of an observer, on one thread."""
 
@@ -329,7 +339,7 @@ class _Observation(Scope):
             saved, kept = packed
             if below is None:
                 observer.check(saved, is_checked=True)
-                return saved.tensor if kept is None else kept
+                return _for_backward(saved) if kept is None else kept
             tensor = below[1](kept)
             # Under other hooks PyTorch checks nothing, and only a hook that copied is safe.
             if storage_of(tensor) is storage_of(saved.tensor):

@@ -23,6 +23,7 @@ from ..core.torch_private import (
 
 # A write copies the whole storage, so a view of less than this part of it is copied at once.
 SMALL_VIEW = 3
+LARGEST_BATCH = 2**16
 
 
 def share(tensor: Tensor, whole_storage: bool = True) -> Tensor | None:
@@ -40,9 +41,14 @@ def share(tensor: Tensor, whole_storage: bool = True) -> Tensor | None:
     return None
 
 
+def must_not_share(tensor: Tensor) -> bool:
+    """The backward of `ctc_loss` crashes if the vector of losses that it saved is shared."""
+    return tensor.dim() == 1 and tensor.numel() <= LARGEST_BATCH
+
+
 def snapshot(tensor: Tensor) -> Tensor:
     """Call this with gradients off, as they are in a pack hook."""
-    shared = share(tensor, False)
+    shared = None if must_not_share(tensor) else share(tensor, False)
     if shared is not None:
         return shared
     if not is_transformed(tensor):

@@ -15,11 +15,12 @@ from .snapshots import Seal, share
 class Ward:
     """A weight that some graph has saved."""
 
-    __slots__ = ("__weakref__", "overwritten", "seal", "weight")
+    __slots__ = ("__weakref__", "retired", "seal", "weight")
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
-        self.overwritten = False
+        self.retired = False
+        """Whether it was written between calls, so that no later call may excuse the change."""
         self.renew()
 
     def renew(self) -> None:
@@ -58,7 +59,7 @@ class Weights:
         self.running += 1
         for key, ward in list(self.wards.items()) if self.running == 1 else ():
             if ward.seal.broken():
-                ward.overwritten = True
+                ward.retired = True
                 del self.wards[key]
 
     def end_call(self) -> None:
@@ -68,8 +69,8 @@ class Weights:
                 ward.renew()
 
     def was_overwritten(self, ward: Ward) -> bool:
-        inside = self.running and ward.seal.copies[0] is not None
-        return ward.overwritten or (not inside and bool(ward.seal.broken()))
+        is_excused = self.running and not ward.retired and ward.seal.copies[0] is not None
+        return not is_excused and bool(ward.seal.broken())
 
 
 def outside_write_error(tensor: Tensor, lines: str = "") -> InplaceError:

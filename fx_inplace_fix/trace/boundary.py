@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..core.tensors import exact_copy
+from ..core.tensors import exact_copy, is_ordinary
 from ..effects.calls import tensors_in
 from .handles import Example
 from .outcome import rebuild_sequence
@@ -65,6 +65,8 @@ class Inputs:
 
     def _handle(self, tensor: Tensor, node: fx.Node, name: str) -> Tensor:
         exact = self.recorder.exact
+        if not (self.recorder.lenient or is_ordinary(tensor)):
+            raise Untraceable(f"the argument `{name}` is a sparse, nested or subclassed tensor")
         value = Value(
             f"argument {name}",
             node,

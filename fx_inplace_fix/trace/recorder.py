@@ -189,11 +189,15 @@ class Recorder:
         if known is None or _symbols_in(arguments) or any(t.example.dynamic for _, t in operands):
             return True
         examples = [(s, t.example.tensor if t.real is None else t.real) for s, t in operands]
-        if any(s not in known.operands and e is not None and e.ndim == 0 for s, e in examples):
-            return True  # A tensor stands for a size.
+        others = [example for _, example in examples[1:] if example is not None]
+        if (
+            any(slot not in known.operands and e is not None and e.ndim == 0 for slot, e in examples)
+            or any(other.ndim == 0 and not other.is_floating_point() for other in others)
+            or ("*" in known.returns and others)
+        ):
+            return True  # A tensor may stand for a size.
         if callee is Tensor.__getitem__:
-            indices = [example for _, example in examples[1:] if example is not None]
-            return any(i.dtype in (torch.bool, torch.uint8) or i.ndim == 0 for i in indices)
+            return any(index.dtype in (torch.bool, torch.uint8) for index in others)
         return "dynamic shape" in known.traits
 
 

@@ -90,7 +90,7 @@ def outline(value: Any, exact: bool, tensors: list[Tensor]) -> Any:
                 return "same as", position
         tensors.append(value)
         if value.layout is not torch.strided or value.is_nested:
-            return "unusual tensor", id(value)
+            return "unusual tensor"
         if torch.compiler.is_compiling():  # Inputs are fake tensors there.
             kind = Tensor
         return (kind, *layout_of(value)) if exact else kind

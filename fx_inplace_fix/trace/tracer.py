@@ -37,9 +37,8 @@ from .signature import Call, Signature
 _SHAPE = frozenset("shape size dim ndim ndimension numel nelement __len__ stride".split())
 _KIND = frozenset(
     "dtype device is_cuda is_cpu is_meta is_mps is_floating_point is_complex element_size itemsize "
-    "get_device is_contiguous".split()
+    "get_device is_contiguous is_nested is_sparse layout".split()
 )
-_ALWAYS_STRIDED = {"is_nested": False, "is_sparse": False, "layout": torch.strided}
 # These hand a tensor, or its history, to code that a graph does not contain.
 _ESCAPES = frozenset("backward grad register_hook retain_grad grad_fn detach_ share_memory_".split())
 _READS_VALUES = frozenset(
@@ -205,9 +204,7 @@ class Tracer(TorchFunctionMode):
 
     def _on_call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = calls.short_name(function)
-        if name in _ALWAYS_STRIDED and self.handles[args[0]].real is None:
-            return _ALWAYS_STRIDED[name]
-        if name in _SHAPE | _KIND | _ALWAYS_STRIDED.keys() or name == "requires_grad":
+        if name in _SHAPE or name in _KIND or name == "requires_grad":
             return self._metadata(function, name, (*args, *kwargs.values()))
         if name in ("requires_grad_", "requires_grad ="):
             return self._require_grad(args[0], *args[1:], **kwargs)
