@@ -13,11 +13,13 @@ from .core.models import forward_of
 from .pipeline import Analysis, analyse, analyse_model, analyse_modes, in_mode
 from .report.report import Report
 from .trace.signature import Call, Signature
+from .trace.tracer import collection_paused
 from .trial import observe, trial
 
 
 def report_on(model: nn.Module, examples: Call | None, built_in: str | None) -> Report:
-    analyses = analyse_model(model, examples, nn.Module())
+    with collection_paused():
+        analyses = analyse_model(model, examples, nn.Module())
     modes = list(dict.fromkeys(analysis.flags for analysis in analyses))
     own = analyses[: len(modes)]  # The rest are for any shape, or for optional arguments.
     general = analyses[len(modes) :] if examples else own

@@ -47,7 +47,7 @@ _RRELU = frozenset({"rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_"})
 
 
 def is_parameter(tensor: Tensor) -> bool:
-    return issubclass(type(tensor), nn.Parameter)  # isinstance runs a slow metaclass hook.
+    return type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)  # isinstance is slow.
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:

@@ -196,14 +196,20 @@ DDP_BROADCAST = nn.parallel.DistributedDataParallel, "_distributed_broadcast_coa
 _gathered = WeakIdKeyDictionary()
 
 
+def may_be_sharded() -> bool:
+    """Whether `fully_shard` has been applied to any live module."""
+    states = sys.modules.get("torch.distributed._composable_state")
+    return states is not None and bool(states._module_state_mapping.data)
+
+
 def sharded_original(parameter: Tensor) -> Tensor | None:
     """The sharded parameter that FSDP gathered `parameter` from, if it did."""
     if getattr(parameter, "_is_flat_param", False):
         return parameter
-    states = sys.modules.get("torch.distributed._composable_state")
-    if states is None or not states._module_state_mapping:
+    if not may_be_sharded() or type(parameter) is Tensor:
         return None
     if parameter not in _gathered:
+        states = sys.modules["torch.distributed._composable_state"]
         _gathered[parameter] = None
         for reference in list(states._module_state_mapping.values()):
             state = reference()

@@ -22,6 +22,7 @@ from ..runtime.tripwire import set_tripwire
 from ..runtime.weights import Weights
 from ..trace.regions import closing_regions
 from ..trace.signature import CONSTANTS, Call, Signature, outline
+from ..trace.tracer import collection_paused
 from .variants import Variant, variants_of
 from .vigilance import Vigilance
 
@@ -41,8 +42,9 @@ class Dispatcher:
         self.status.dispatcher = self
 
     def convert(self, examples: Call | None) -> list[Analysis]:
-        analyses = analyse_model(self.model, examples, self.extras)
-        self.variants = variants_of(self.model, analyses, self.signature)
+        with collection_paused():
+            analyses = analyse_model(self.model, examples, self.extras)
+            self.variants = variants_of(self.model, analyses, self.signature)
         return analyses
 
     def follow_cast(self) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,13 +13,14 @@ from ..core import torch_private as private
 from ..core.advice import VERSION_ERROR
 from ..core.errors import InplaceError
 from ..core.places import Spot, place_of, spot
-from ..core.tensors import is_filled_later, is_parameter, special_view
-from ..core.torch_private import base_of, is_transformed, version_of
+from ..core.tensors import special_view
+from ..core.torch_private import version_of
 from ..effects.calls import tensors_in
+from .keeping import keeping_hooks, over
 from .mender import Mender
 from .scopes import Hooks, Scope, innermost_guard, observers
-from .snapshots import Loan, Seal, differs, snapshot
-from .weights import Weights, outside_write_error
+from .snapshots import Seal, snapshot
+from .weights import Weights
 
 
 @contextmanager
@@ -73,33 +73,9 @@ class Guard(Scope):
 
     def wrap(self, below: Hooks | None) -> Hooks:
         # The graph keeps these hooks, so they must not keep the guard, which holds tensors.
-        weights, strict = self.weights, not self.outside_writes
-        witnesses = observers() if strict else []
-
-        def pack(tensor: Tensor) -> Any:
-            root = base_of(tensor)
-            if root is None:
-                root = tensor
-            if not root.is_leaf or is_transformed(tensor):
-                return snapshot(tensor) if below is None else (below[0](snapshot(tensor)), None)
-            if root.requires_grad or is_parameter(root):
-                copy, check = _keep_weight(tensor, root, weights, strict, witnesses)
-            elif is_filled_later(tensor):
-                copy, check = tensor, _unchanged_since(version_of(tensor))
-            else:
-                copy, check = snapshot(tensor), _Original(tensor)
-            return copy if below is None else below[0](copy), check
-
-        def unpack(packed: Any) -> Tensor:
-            if type(packed) is not tuple:
-                if version_of(packed):
-                    raise InplaceError(f"{VERSION_ERROR}: an earlier backward pass wrote to it.")
-                return packed
-            kept, check = packed
-            copy = kept if below is None else below[1](kept)
-            return copy if check is None else check(copy)
-
-        return pack, unpack
+        hooks = keeping_hooks(self.weights, strict=not self.outside_writes)
+        witnesses = [observer.witness for observer in observers()]  # type: ignore[attr-defined]
+        return hooks if below is None else over(hooks, below, witnesses)
 
     def hold(self, tensor: Tensor) -> Callable[[], None]:
         seal, read_at = Seal([tensor.detach() if tensor.grad_fn else tensor], True), spot()
@@ -136,48 +112,6 @@ class _Recomputation(Guard):
         super().__enter__()
         self.watch()
         return self
-
-
-def _keep_weight(
-    view: Tensor, weight: Tensor, weights: Weights, strict: bool, witnesses: list[Any]
-) -> tuple[Tensor, Callable[[Tensor], Tensor] | None]:
-    ward = weights.ward_of(weight)
-    copy = ward.keep(view)
-    if copy is None:
-        copy = view.detach() if strict else view.clone()
-    reports = [witness.witness(view) for witness in witnesses]
-
-    def check(kept: Tensor) -> Tensor:
-        if strict and weights.was_overwritten(ward):
-            raise outside_write_error(weight, "".join(report() for report in reports))
-        return kept
-
-    return copy, check
-
-
-def _unchanged_since(version: int) -> Callable[[Tensor], Tensor]:
-    def check(tensor: Tensor) -> Tensor:
-        if version_of(tensor) != version:
-            raise InplaceError(f"{VERSION_ERROR}, in a function that calls `rrelu`. Clone it first.")
-        return tensor
-
-    return check
-
-
-class _Original:
-    """Hands backward the tensor itself while it is unchanged: a backward may update a buffer."""
-
-    __slots__ = ("loan", "tensor")
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.loan = weakref.ref(tensor), Loan.of(tensor)
-
-    def __call__(self, copy: Tensor) -> Tensor:
-        tensor = self.tensor()
-        if tensor is None and "Rrelu" in type(private.running_node()).__name__:
-            raise InplaceError("The guard needs to see `rrelu` called by that name, and not an alias.")
-        unchanged = tensor is not None and not tensor.requires_grad and not differs(tensor, copy)
-        return tensor if unchanged else copy  # type: ignore[return-value]
 
 
 def _protect_attributes(context: Any) -> None:

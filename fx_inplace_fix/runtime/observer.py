@@ -26,7 +26,7 @@ from ..effects.writes import finder_for, is_collective, unread_by, written_by
 from .blame import Names, culprit, hazard_of
 from .events import Epoch, ModuleCall, Saved, Write, extent_of
 from .scopes import Hooks, Scope
-from .snapshots import Loan, differs, must_not_share, snapshot, unshare
+from .snapshots import Loan, differs, is_short_vector, snapshot, unshare
 
 _DDP_BROADCAST = intercept.Interception(*private.DDP_BROADCAST)
 _THREAD_START = intercept.Interception(threading.Thread, "start")
@@ -295,7 +295,7 @@ def _for_backward(saved: Saved) -> Tensor:
     with private.torch_function_off():
         if version_of(saved.tensor) != saved.version and saved.copy is not None:
             return saved.copy
-        if must_not_share(saved.tensor):
+        if is_short_vector(saved.tensor):
             unshare(saved.tensor)
     return saved.tensor
 

@@ -3,54 +3,63 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
-from itertools import compress
-from operator import ne
+from collections.abc import Sequence
+from contextlib import suppress
+from operator import attrgetter, eq
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from ..core.tensors import PLAIN_TYPES, is_parameter, root_of, same_values
+from ..core.tensors import PLAIN_TYPES, root_of, same_values, storage_of
 from ..core.torch_private import (
+    base_of,
     data_address,
     is_lazy,
     is_transformed,
     lazy_clone,
-    memory_id,
+    may_be_sharded,
     sharded_original,
     version_of,
 )
 
-# A write copies the whole storage, so a view of less than this part of it is copied at once.
-SMALL_VIEW = 3
-LARGEST_BATCH = 2**16
+# The backward of `ctc_loss` crashes if the vector of losses that it saved is shared, so vectors of
+# up to this length are copied at once.
+LONGEST_COPIED_VECTOR = 2**16
+_MIB = 2**20
 
 
-def share(tensor: Tensor, whole_storage: bool = True) -> Tensor | None:
+def share(tensor: Tensor) -> Tensor | None:
     """A copy-on-write clone, or None where that is impossible or unsafe."""
-    if type(tensor) in PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda):
-        try:
-            storage = tensor.untyped_storage()
-            # Memory that NumPy can see is not resizable, and writes to it would copy nothing.
-            if storage.resizable() and (
-                whole_storage or tensor.nbytes * SMALL_VIEW >= storage.nbytes()
-            ):
-                return lazy_clone(tensor)
-        except RuntimeError:  # Sparse, pinned, shared or wrapped memory.
-            pass
+    try:
+        # Memory that NumPy can see is not resizable, and writes to it would copy nothing.
+        if type(tensor) in PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda):
+            return lazy_clone(tensor) if tensor.untyped_storage().resizable() else None
+    except RuntimeError:  # Sparse, pinned, shared or wrapped memory.
+        pass
     return None
 
 
-def must_not_share(tensor: Tensor) -> bool:
-    """The backward of `ctc_loss` crashes if the vector of losses that it saved is shared."""
-    return tensor.dim() == 1 and tensor.numel() <= LARGEST_BATCH
+def is_short_vector(tensor: Tensor) -> bool:
+    return tensor.ndim == 1 and tensor.numel() <= LONGEST_COPIED_VECTOR
+
+
+def _is_small_part(tensor: Tensor) -> bool:
+    """A write copies the whole storage: for each row of a table, or a data set for its one batch."""
+    storage = storage_of(tensor)
+    if storage is None:
+        return False
+    whole = storage.nbytes()
+    return tensor.nbytes * 2 < whole if version_of(tensor) else whole > max(4 * tensor.nbytes, _MIB)
 
 
 def snapshot(tensor: Tensor) -> Tensor:
     """Call this with gradients off, as they are in a pack hook."""
-    shared = None if must_not_share(tensor) else share(tensor, False)
-    if shared is not None:
-        return shared
+    may_be_part = base_of(tensor) is not None or version_of(tensor)
+    if not (may_be_part and _is_small_part(tensor) or tensor.ndim == 1 and is_short_vector(tensor)):
+        shared = share(tensor)
+        if shared is not None:
+            return shared
     if not is_transformed(tensor):
         return tensor.clone()
     with torch.enable_grad():  # Outer transforms need the history. Only this level's must go.
@@ -59,8 +68,12 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 def differs(tensor: Tensor, copy: Tensor) -> bool:
     """Some kernels end the sharing just by reading, so moved memory alone proves nothing."""
-    is_shared = _is_shared(tensor) and data_address(tensor) == data_address(copy)
-    return not (is_shared or same_values(tensor, copy))
+    try:
+        if type(tensor) in PLAIN_TYPES and data_address(tensor) == data_address(copy):
+            return False
+    except RuntimeError:  # It has no storage.
+        pass
+    return not same_values(tensor, copy)
 
 
 def _is_shared(tensor: Tensor) -> bool:
@@ -79,23 +92,24 @@ def unshare(tensor: Tensor) -> None:
 class Loan:
     """Unshares the memory of a buffer or an input when its last snapshot has gone."""
 
-    __slots__ = ("__weakref__", "storage")
-    _open: weakref.WeakValueDictionary[int, Loan] = weakref.WeakValueDictionary()
+    __slots__ = ("__weakref__", "key", "storage")
+    _open: ClassVar[dict[int, weakref.ref[Loan]]] = {}
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage = weakref.ref(storage)
+        self.storage, self.key = weakref.ref(storage), id(storage)
+        self._open[self.key] = weakref.ref(self)
 
     @classmethod
     def of(cls, tensor: Tensor) -> Loan | None:
         if not _is_shared(tensor):
             return None
         storage = tensor.untyped_storage()
-        loan = cls._open.get(memory_id(storage))
-        if loan is None or loan.storage() is not storage:
-            loan = cls._open[memory_id(storage)] = Loan(storage)
-        return loan
+        reference = cls._open.get(id(storage))
+        loan = reference and reference()
+        return loan if loan is not None and loan.storage() is storage else Loan(storage)
 
     def __del__(self) -> None:
+        self._open.pop(self.key, None)
         storage = self.storage()
         if storage is not None:
             storage.data_ptr()
@@ -104,29 +118,49 @@ class Loan:
 class Seal:
     """Tells whether some tensors have changed, even by a write that autograd does not see."""
 
-    def __init__(self, tensors: Iterable[Tensor], copy_if_needed: bool) -> None:
-        self.tensors: list[Tensor] = []
+    def __init__(self, tensors: Sequence[Tensor], copy_if_needed: bool) -> None:
         self.copies: list[Tensor | None] = []
+        # FSDP frees its gathered weights, and a copy would keep them. Their shards are watched.
+        may_be_gathered = copy_if_needed or may_be_sharded()
+        shards = [sharded_original(root_of(t)) for t in tensors] if may_be_gathered else None
         with torch.no_grad():
-            for tensor in tensors:
-                root = root_of(tensor)
-                # FSDP frees its gathered weights, and a copy would keep them.
-                original = sharded_original(root) if is_parameter(root) else None
-                copy = share(tensor) if original is None else None
-                if copy is None and copy_if_needed and original is None:
-                    copy = tensor.clone() if type(tensor) in PLAIN_TYPES else None
-                self.tensors.append(tensor if original is None else original)
-                self.copies.append(copy)
-        self.versions = list(map(version_of, self.tensors))
-        self.loans = [Loan.of(t) for t in self.tensors if not is_parameter(root_of(t))]
+            if shards is None:
+                self.copies = _share_all(tensors)
+            else:
+                copy = _keep if copy_if_needed else share
+                self.copies = [copy(t) if s is None else None for t, s in zip(tensors, shards)]
+                tensors = [t if s is None else s for t, s in zip(tensors, shards)]
+        self.tensors, self.versions = tensors, list(map(version_of, tensors))
+        self.loans = [Loan.of(tensor) for tensor in tensors if type(tensor) is Tensor]
 
     def broken(self) -> list[Tensor]:
-        bumped = map(ne, map(version_of, self.tensors), self.versions)
-        changed = [
-            seen or (copy is not None and differs(tensor, copy))
-            for seen, tensor, copy in zip(bumped, self.tensors, self.copies)
-        ]
-        return list(compress(self.tensors, changed))
+        with suppress(TypeError, RuntimeError):  # Some tensor has no copy, or no address.
+            addresses = map(data_address, self.tensors), map(data_address, self.copies)  # type: ignore[arg-type]
+            if list(map(version_of, self.tensors)) == self.versions and all(map(eq, *addresses)):
+                return []
+        return [t for t, *was in zip(self.tensors, self.versions, self.copies) if _has_changed(t, *was)]
 
     def __del__(self) -> None:
         self.copies = []  # Before the loans, so that unsharing has nothing to copy.
+
+
+def _keep(tensor: Tensor) -> Tensor | None:
+    """A copy to compare with later. A subclass, such as a quantized weight, gets none."""
+    shared = share(tensor)
+    return tensor.clone() if shared is None and type(tensor) in PLAIN_TYPES else shared
+
+
+def _has_changed(tensor: Tensor, version: Any, copy: Any) -> bool:
+    return version_of(tensor) != version or (copy is not None and differs(tensor, copy))
+
+
+def _share_all(tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    """`share` for each, in a few passes in C where that is possible."""
+    with suppress(RuntimeError):
+        if (
+            PLAIN_TYPES.issuperset(map(type, tensors))
+            and all(map(attrgetter("is_cpu"), tensors))
+            and all(map(torch.UntypedStorage.resizable, map(Tensor.untyped_storage, tensors)))
+        ):
+            return list(map(lazy_clone, tensors))
+    return list(map(share, tensors))

@@ -3,76 +3,97 @@
 from __future__ import annotations
 
 import weakref
+from operator import call
 
 from torch import Tensor
 
 from ..core.advice import OUTSIDE_WRITE_CHOICES, VERSION_ERROR
 from ..core.errors import InplaceError
-from ..core.torch_private import replay_view
-from .snapshots import Seal, share
+from ..core.tensors import PLAIN_TYPES
+from ..core.torch_private import data_address, replay_view, sharded_original, version_of
+from .snapshots import differs
 
-
-class Ward:
-    """A weight that some graph has saved."""
-
-    __slots__ = ("__weakref__", "retired", "seal", "weight")
-
-    def __init__(self, weight: Tensor) -> None:
-        self.weight = weight
-        self.retired = False
-        """Whether it was written between calls, so that no later call may excuse the change."""
-        self.renew()
-
-    def renew(self) -> None:
-        self.seal = Seal([self.weight], copy_if_needed=True)
-
-    def keep(self, view: Tensor) -> Tensor | None:
-        """The present values of a view of the weight, or None if it must not be copied."""
-        if self.seal.copies[0] is None:
-            return None
-        shared = share(view)
-        if shared is not None:
-            return shared
-        # One plain copy serves every step of a loop.
-        if self.seal.broken():
-            self.renew()
-        copy = self.seal.copies[0]
-        assert copy is not None
-        same_view = copy if view is self.weight else replay_view(view, copy)
-        return view.clone() if same_view is None else same_view
+# A write to shared memory moves it, so the address shows the writes that the version misses.
+State = tuple[int, int]
 
 
 class Weights:
-    """The wards of one converted model, for as long as a graph needs them."""
+    """The parameters that one converted model has saved, and in which calls they were written."""
 
     def __init__(self) -> None:
-        self.wards: weakref.WeakValueDictionary[int, Ward] = weakref.WeakValueDictionary()
-        self.running = 0
+        self.seen: dict[int, weakref.ref[Tensor]] = {}
+        self.states: dict[int, State] = {}
+        """As of the last start or end of a call."""
+        self.written_before: dict[int, int] = {}
+        """The last call before which a weight was written from outside."""
+        self.written_in: dict[int, int] = {}
+        self.copies: dict[int, Tensor] = {}
+        self.calls = self.running = 0
 
-    def ward_of(self, weight: Tensor) -> Ward:
-        ward = self.wards.get(id(weight))
-        if ward is None:
-            ward = self.wards[id(weight)] = Ward(weight)
-        return ward
+    def meet(self, weight: Tensor) -> None:
+        key = id(weight)
+        self.seen[key], self.states[key] = weakref.ref(weight, self._forget), _state_of(weight)
+
+    def plain_copy(self, view: Tensor, weight: Tensor) -> Tensor:
+        """For memory that cannot be shared. One copy serves every step of a loop."""
+        copy = self.copies.get(id(weight))
+        if copy is None or differs(weight, copy):
+            copy = self.copies[id(weight)] = weight.clone()
+        same_view = copy if view is weight else replay_view(view, copy)
+        return view.clone() if same_view is None else same_view
 
     def begin_call(self) -> None:
         self.running += 1
-        for key, ward in list(self.wards.items()) if self.running == 1 else ():
-            if ward.seal.broken():
-                ward.retired = True
-                del self.wards[key]
+        if self.running == 1:
+            self.calls += 1
+            self._note_changes(self.written_before)
 
     def end_call(self) -> None:
         self.running -= 1
-        for ward in list(self.wards.values()) if self.running == 0 else ():
-            if ward.seal.copies[0] is not None and ward.seal.broken():
-                ward.renew()
+        if self.running == 0:
+            self._note_changes(self.written_in)
+            self.copies.clear()
 
-    def was_overwritten(self, ward: Ward) -> bool:
-        is_excused = self.running and not ward.retired and ward.seal.copies[0] is not None
-        return not is_excused and bool(ward.seal.broken())
+    def check(self, copy: Tensor, view: Tensor, weight: Tensor, version: int, call: int) -> None:
+        """Raises if a weight that was saved in call number `call` has been written from outside."""
+        if version_of(view) == version and not differs(view, copy):
+            return
+        key = id(weight)
+        is_own = self.running or (
+            self.written_in.get(key, 0) >= call and self.states.get(key) == _state_of(weight)
+        )
+        if not is_own or self.written_before.get(key, 0) > call:
+            raise outside_write_error(weight)
+
+    def _note_changes(self, written: dict[int, int]) -> None:
+        seen = self.seen.copy()
+        weights = list(map(call, seen.values()))
+        try:
+            now = dict(zip(seen, zip(map(version_of, weights), map(data_address, weights))))  # type: ignore[arg-type]
+        except (AttributeError, RuntimeError):  # One has just gone, on another thread.
+            return
+        if now != self.states:
+            written.update({key: self.calls for key in now if now[key] != self.states.get(key)})
+            self.states = now
+
+    def _forget(self, reference: weakref.ref[Tensor]) -> None:
+        for key in [key for key, known in self.seen.copy().items() if known is reference]:
+            for table in (self.seen, self.states, self.written_before, self.written_in, self.copies):
+                table.pop(key, None)
 
 
-def outside_write_error(tensor: Tensor, lines: str = "") -> InplaceError:
-    what = f"[{tensor.type()} {list(tensor.shape)}]"
-    return InplaceError(f"{VERSION_ERROR}: the weight {what}. {OUTSIDE_WRITE_CHOICES}{lines}")
+def _state_of(weight: Tensor) -> State:
+    return version_of(weight), data_address(weight)
+
+
+def watched_in_place_of(weight: Tensor) -> Tensor | None:
+    """For a weight that must not be copied, the tensor whose version tells of a write.
+
+    FSDP frees its gathered weights, and a copy would keep them. A subclass may be packed or sharded.
+    """
+    return weight if type(weight) not in PLAIN_TYPES else sharded_original(weight)
+
+
+def outside_write_error(weight: Tensor) -> InplaceError:
+    what = f"[{weight.type()} {list(weight.shape)}]"
+    return InplaceError(f"{VERSION_ERROR}: the weight {what}. {OUTSIDE_WRITE_CHOICES}")
