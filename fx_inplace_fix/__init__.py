@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from .core.errors import InplaceError, UsageError, VerificationError
     from .core.hazard import Cause, Hazard, Kind
     from .core.places import Place
+    from .examine.verification import verify
     from .report.report import Report
     from .runtime.guard import copy_on_write
-    from .verification import verify
 
 __all__ = [
     "Cause",
@@ -28,16 +28,23 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = ("core.errors", "core.hazard", "runtime.guard", "api", "verification")
+_HOMES = {
+    "api": ("analyze", "diagnose", "make_autograd_safe"),
+    "core.errors": ("InplaceError", "UsageError", "VerificationError"),
+    "core.hazard": ("Cause", "Hazard", "Kind"),
+    "core.places": ("Place",),
+    "examine.verification": ("verify",),
+    "report.report": ("Report",),
+    "runtime.guard": ("copy_on_write",),
+}
 
 
 def __getattr__(name: str) -> Any:
     # Names load on first use, so that `fx-inplace-fix --help` does not wait for torch.
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    homes = (import_module(f".{home}", __name__) for home in _HOMES)
-    globals()[name] = next(getattr(home, name) for home in homes if hasattr(home, name))
-    return globals()[name]
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f".{home}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

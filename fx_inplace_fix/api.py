@@ -8,14 +8,15 @@ from typing import Any
 
 from torch import fx, nn
 
-from .analysis import report_on
 from .core.hazard import Cause
 from .core.models import as_module
 from .core.places import here
 from .dropin.module import Converted, convert, original_of
+from .examine.analysis import report_on
+from .examine.trial import check_fit, examples_of
 from .report.report import Report
+from .runtime.observation import Observation
 from .runtime.observer import Observer
-from .trial import check_fit, examples_of
 
 Model = nn.Module | Callable[..., Any]
 
@@ -60,7 +61,7 @@ def analyze(
     """
     module = as_module(original_of(model))
     examples, caller = examples_of(module, example_inputs, example_kwargs), here()
-    report = report_on(module, examples, caller and caller.file)
+    report = report_on(module, examples, caller.file if caller else None)
     if isinstance(model, Converted):  # It mends all the others.
         report.hazards[:] = [h for h in report.hazards if h.cause is Cause.PARAMETER]
     return report
@@ -74,7 +75,7 @@ def diagnose() -> Iterator[Report]:
     """
     observer = Observer()
     try:
-        with observer.observing():
+        with Observation(observer):
             yield Report(observer.hazards)
     finally:
         observer.is_open = False

@@ -70,9 +70,13 @@ def analyse(
     obstacle = traced.obstacle
     if obstacle is None and plan.unrepaired:
         writer = plan.unrepaired[0].writer
-        obstacle = Obstacle(f"no graph repair is provably right for `{writer.name}`", writer.write_place)
+        obstacle = Obstacle(
+            f"no graph repair is provably right for `{writer.name}`", writer.write_place
+        )
     flags = tuple(module.training for module in model.modules())
-    return Analysis(model, flags, call, exact, traced, flow, findings, hazards, plan, repaired, obstacle)
+    return Analysis(
+        model, flags, call, exact, traced, flow, findings, hazards, plan, repaired, obstacle
+    )
 
 
 def each_mode(model: nn.Module) -> Iterator[list[bool]]:
@@ -96,7 +100,9 @@ def in_mode(model: nn.Module, flags: Sequence[bool]) -> Iterator[None]:
             state["training"] = flag
 
 
-def analyse_modes(model: nn.Module, call: Call, extras: nn.Module, *, exact: bool) -> list[Analysis]:
+def analyse_modes(
+    model: nn.Module, call: Call, extras: nn.Module, *, exact: bool
+) -> list[Analysis]:
     analyses = []
     for flags in each_mode(model):
         with in_mode(model, flags):
@@ -109,4 +115,6 @@ def analyse_model(model: nn.Module, examples: Call | None, extras: nn.Module) ->
     if examples is None:
         calls = Signature(forward_of(model)).likely_calls()
         return [a for call in calls for a in analyse_modes(model, call, extras, exact=False)]
-    return [a for exact in (True, False) for a in analyse_modes(model, examples, extras, exact=exact)]
+    return [
+        a for exact in (True, False) for a in analyse_modes(model, examples, extras, exact=exact)
+    ]

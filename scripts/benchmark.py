@@ -1,4 +1,4 @@
-"""Step time, peak memory and set-up time, over the same model fixed by hand, beside PyTorch's tools.
+"""Step time, peak memory and set-up time, over the model fixed by hand, beside PyTorch's tools.
 
 The contenders of a workload take turns, round after round, and each figure is the median of the
 per-round ratios. Peak memory is what the allocator hands out during one step.
@@ -137,7 +137,9 @@ def print_table(title, columns, rows):
 
 def steps(options):
     contenders = ["by hand", *(c for c in list(CONTENDERS)[1:] if wanted(c, options.tools))]
-    results = [compare(n, contenders, options.seconds) for n in WORKLOADS if wanted(n, options.models)]
+    results = [
+        compare(n, contenders, options.seconds) for n in WORKLOADS if wanted(n, options.models)
+    ]
     print_table("Step time over the hand fix", contenders[1:], [(r[0], r[1]) for r in results])
     print_table("Peak memory over the hand fix", contenders[1:], [(r[0], r[2]) for r in results])
 
@@ -173,7 +175,12 @@ def setup(options):
             "analyze and diff": lambda model=model: analyze(model).diff(),
             "patch": lambda model=model: analyze(model).patch(),
         }
-        rows.append((f"{blocks} blocks", {w: min(seconds(work) for _ in "abc") for w, work in works.items()}))
+        rows.append(
+            (
+                f"{blocks} blocks",
+                {w: min(seconds(work) for _ in "abc") for w, work in works.items()},
+            )
+        )
     print_table("A chain of broken blocks, in seconds", list(rows[0][1]), rows)
 
 
@@ -192,7 +199,9 @@ def command_line(options):
     ]
     rows = []
     for command in commands:
-        run = partial(subprocess.run, [sys.executable, *command.split()], cwd=ROOT, capture_output=True)
+        run = partial(
+            subprocess.run, [sys.executable, *command.split()], cwd=ROOT, capture_output=True
+        )
         rows.append((f"`python {command}`", {"seconds": min(seconds(run) for _ in range(3))}))
     print_table("The command line", ["seconds"], rows)
 

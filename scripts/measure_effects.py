@@ -64,7 +64,9 @@ def probe(callee, args, kwargs, needs, mode=None):
     torch.manual_seed(0)
     result, effects = measure(run, samples)
     changed = {s.slot for s, was in zip(samples, before) if not same(s.tensor, was)}
-    return result, replace(effects, writes=effects.writes | changed, unseen=changed - effects.writes)
+    return result, replace(
+        effects, writes=effects.writes | changed, unseen=changed - effects.writes
+    )
 
 
 def same(a, b):
@@ -77,7 +79,9 @@ def effects_of(callee, args, kwargs):
     probe(callee, args, kwargs, lambda slot: False, traits := Traits())
     shapes = {tensor.shape for tensor in calls.tensors_in(args)} | {()}
     has_new_shape = {tensor.shape for tensor in calls.tensors_in(result)} - shapes
-    takes_size = any(t.ndim == 0 for t in calls.tensors_in(args[1:]))  # The tracer sees that itself.
+    takes_size = any(
+        t.ndim == 0 for t in calls.tensors_in(args[1:])
+    )  # The tracer sees that itself.
     if "reads values" in traits.found and has_new_shape and not takes_size:
         traits.found.add("dynamic shape")  # As `one_hot` finds the number of classes.
     traits.found.discard("reads values")

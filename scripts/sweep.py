@@ -14,8 +14,8 @@ from sweep_models import COLLECTIONS
 from torch import nn
 
 from fx_inplace_fix import analyze, make_autograd_safe, verify
+from fx_inplace_fix.examine.trial import tensors_of, trial
 from fx_inplace_fix.trace.signature import Call
-from fx_inplace_fix.trial import tensors_of, trial
 
 
 def breaks(model, args, kwargs):
@@ -34,7 +34,11 @@ def breaks(model, args, kwargs):
 def inject_hazard(model, args, kwargs):
     """Makes the first trainable layer that runs overwrite what its own `tanh` saved."""
     called = []
-    layers = [m for m in model.modules() if isinstance(m, nn.Linear | nn.modules.conv._ConvNd | nn.LayerNorm)]
+    layers = [
+        m
+        for m in model.modules()
+        if isinstance(m, nn.Linear | nn.modules.conv._ConvNd | nn.LayerNorm)
+    ]
     hooks = [layer.register_forward_pre_hook(lambda m, _: called.append(m)) for layer in layers]
     with torch.no_grad():
         model(*args, **kwargs)
@@ -94,7 +98,14 @@ def main():
             flags = ["FALSE ALARM"] * bool(result.get("false alarms"))
             flags += ["MISSED"] * (result.get("found") is False)
             took = f"{time.perf_counter() - start:.0f} s"
-            print(f"[{number}/{len(cases)}] {collection} {name}", took, *flags, *notes, sep="  ", flush=True)
+            print(
+                f"[{number}/{len(cases)}] {collection} {name}",
+                took,
+                *flags,
+                *notes,
+                sep="  ",
+                flush=True,
+            )
     for group, counts in totals.items():
         print(f"{group}: " + ", ".join(f"{label} {count}" for label, count in counts.items()))
     return int(failed)

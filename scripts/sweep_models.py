@@ -20,7 +20,9 @@ def torchvision_models():
     for family, names in families.items():
         task = family.rpartition(".")[0] or "classification"
         options = {"weights_backbone": None} if task in ("detection", "segmentation") else {}
-        name = min(names, key=lambda name: models.get_model_weights(name).DEFAULT.meta["num_params"])
+        name = min(
+            names, key=lambda name: models.get_model_weights(name).DEFAULT.meta["num_params"]
+        )
         if family in ("googlenet", "inception"):
             options["init_weights"] = False
         if task == "detection" and "ssd" not in family:
@@ -107,8 +109,14 @@ def _runs(model, shape):
 
 
 _SMALL = {
-    **{"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 100},
-    **{"intermediate_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "vocab_size": 100,
+    "intermediate_size": 64,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
 }
 _SEQ2SEQ = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "decoder_start_token_id": 0}
 _HEADS = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}

@@ -120,7 +120,10 @@ def torch_state():
         torch._C._autograd._push_saved_tensors_default_hooks,
         torch._C._autograd._saved_tensors_hooks_disable,
         vars(torch.autograd.Function)["apply"],
-        [dict(vars(owner)) for owner in (nn.Module, torch.Tensor, torch.autocast, threading.Thread)],
+        [
+            dict(vars(owner))
+            for owner in (nn.Module, torch.Tensor, torch.autocast, threading.Thread)
+        ],
         [value for name, value in vars(checkpoint).items() if "generator" in name],
         (torch.zeros, math.sqrt, sys.getprofile()),
         (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")),

@@ -1,4 +1,4 @@
-"""Random forwards that mix saving ops, views and writes, as source files, with an oracle for them."""
+"""Random forwards that mix saving ops, views and writes, as source files."""
 
 import importlib.util
 import itertools
@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 FRESH = [
     "{a}.tanh()", "{a}.sigmoid()", "{a}.sin()", "{a} * {b}", "{a} + {b}", "{a} @ {b} / 4",
     "{a}.softmax(-1)", "F.silu({a})", "{a}.clone()", "self.fc({a}.double())", "{a} * self.scale",
-    "{a} / ({b}.square() + 1)", "{a}.norm(dim=0).expand(4, 4) * 0.5", "torch.cat([{a}[:2], {b}[2:]])",
+    "{a} / ({b}.square() + 1)", "{a}.norm(dim=0).expand(4, 4) * 0.5",
+    "torch.cat([{a}[:2], {b}[2:]])",
     "Square.apply({a})", "{a}.sort(0).values", "self.norm({a}.double())", "self.smooth({a})",
     "torch.zeros(4, 4, dtype=torch.float64)", "{a} * torch.rand(4)", "{a}.float().double()",
     "torch.zeros(4, 4, dtype=torch.float64, requires_grad=True)", "{a}.detach() * {b}",
@@ -32,7 +33,8 @@ WRITES = [
     "p = {a}.unbind(1); {a}.mul_(0.5); {a} = {a} * p[2]", "{a} += torch.ones(4)", "{a}.t_()",
     "torch.mul({b}.sin(), 2, out={a})", "self.scale.lerp_({a}.detach().double().mean(0), 0.1)",
     "with torch.no_grad(): {a}.mul_(0.9)", "{a}.data.add_(0.1)", "{a}.detach().mul_(1.1)",
-    "with torch.no_grad(): self.scale.mul_(0.9)", "{a} = {a}.float(); {a} += {b}.cos(); {a} = {a}.double()",
+    "with torch.no_grad(): self.scale.mul_(0.9)",
+    "{a} = {a}.float(); {a} += {b}.cos(); {a} = {a}.double()",
 ]  # fmt: skip
 
 TEMPLATE = """\

@@ -7,7 +7,18 @@ import weakref
 
 import pytest
 import torch
-from helpers import BOTH_TIERS, ROOT, Residual, batch, checked, gradients, loss_of, net, tier_of, true_output
+from helpers import (
+    BOTH_TIERS,
+    ROOT,
+    Residual,
+    batch,
+    checked,
+    gradients,
+    loss_of,
+    net,
+    tier_of,
+    true_output,
+)
 from torch import fx, nn
 
 from fx_inplace_fix import UsageError, analyze, make_autograd_safe, verify
@@ -92,7 +103,9 @@ class TestEitherTier:
         fixed = make_autograd_safe(model)
         for transform in (torch.func.grad, lambda f: torch.func.jacrev(torch.func.grad(f))):
             actual = transform(lambda x: fixed(x).sin().sum())(x)
-            torch.testing.assert_close(actual, transform(lambda x: true_output(model, x).sin().sum())(x))
+            torch.testing.assert_close(
+                actual, transform(lambda x: true_output(model, x).sin().sum())(x)
+            )
 
     def test_inference_mode_and_no_grad(self, cls):
         fixed, x = make_autograd_safe(cls()), batch()
@@ -135,7 +148,9 @@ class TestEitherTier:
 
 
 def test_a_models_own_graph_meta_and_code_win():
-    model = net(lambda self, x: self.a(x @ self.graph).tanh().mul_(self.meta["gain"]), meta={"gain": 2})
+    model = net(
+        lambda self, x: self.a(x @ self.graph).tanh().mul_(self.meta["gain"]), meta={"gain": 2}
+    )
     model.register_buffer("graph", torch.eye(4))
     model.code = "ABC"
     fixed = checked(model)

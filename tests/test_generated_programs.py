@@ -23,7 +23,9 @@ COUNTS = Counter()
 
 def example_inputs():
     generator = torch.Generator().manual_seed(2)
-    return [torch.randn(4, 4, dtype=torch.float64, generator=generator).requires_grad_() for _ in "ab"]
+    return [
+        torch.randn(4, 4, dtype=torch.float64, generator=generator).requires_grad_() for _ in "ab"
+    ]
 
 
 def outcome(model, context=contextlib.nullcontext):
@@ -60,7 +62,9 @@ def gradient_check(path, source):
     """A function that checks gradients, or None if the program has no oracle."""
     try:
         _, expected = outcome(load(path), clone_on_save)
-        return lambda gradients: torch.testing.assert_close(gradients, expected, atol=1e-6, rtol=1e-6)
+        return lambda gradients: torch.testing.assert_close(
+            gradients, expected, atol=1e-6, rtol=1e-6
+        )
     except RuntimeError as error:
         assume(is_refusal(error))
     if any(word in source for word in STOPS_GRADIENT):
@@ -118,8 +122,12 @@ def check_program(path, source):
                 if check_gradients is not None:
                     check_gradients(result[1])
         except Exception as error:
-            # To use a Function's passed-through output after a write to its base has no one meaning.
-            if isinstance(error, InplaceError) and "Pass.apply" in source and "is open" in str(error):
+            # A passed-through output that is used after a write to its base has no one meaning.
+            if (
+                isinstance(error, InplaceError)
+                and "Pass.apply" in source
+                and "is open" in str(error)
+            ):
                 COUNTS["refused as ambiguous"] += 1
                 return
             error.add_note(f"The way was: {way}")

@@ -7,7 +7,17 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from helpers import BOTH_TIERS, Branching, Residual, batch, gradients, loss_of, net, torch_state, true_output
+from helpers import (
+    BOTH_TIERS,
+    Branching,
+    Residual,
+    batch,
+    gradients,
+    loss_of,
+    net,
+    torch_state,
+    true_output,
+)
 from torch import nn
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -142,7 +152,9 @@ def offloaded(function, x):
 WRAPPERS = [
     lambda function, x: checkpoint(function, x, use_reentrant=False),
     lambda function, x: checkpoint(function, x, use_reentrant=True),
-    lambda f, x: checkpoint(lambda y: checkpoint(f, y, use_reentrant=False), x, use_reentrant=False),
+    lambda f, x: checkpoint(
+        lambda y: checkpoint(f, y, use_reentrant=False), x, use_reentrant=False
+    ),
     offloaded,
 ]
 
@@ -200,7 +212,9 @@ def test_recomputation_after_a_step_raises(wrap, outside_writes):
 
 def test_a_reentrant_checkpoint_that_writes_its_input_raises():
     with copy_on_write():
-        loss = checkpoint(lambda y: y.mul_(2).sin(), batch().requires_grad_() * 1, use_reentrant=True)
+        loss = checkpoint(
+            lambda y: y.mul_(2).sin(), batch().requires_grad_() * 1, use_reentrant=True
+        )
     with pytest.raises(InplaceError):
         loss.sum().backward()
 
@@ -214,7 +228,10 @@ def test_checkpointing_around_the_guard_still_frees_memory():
 
 def test_the_users_own_hooks_still_run():
     packed = []
-    with saved_tensors_hooks(lambda t: (packed.append(1), t.detach())[1], lambda t: t), copy_on_write():
+    with (
+        saved_tensors_hooks(lambda t: (packed.append(1), t.detach())[1], lambda t: t),
+        copy_on_write(),
+    ):
         batch().requires_grad_().exp()
     assert packed == [1]
 
@@ -298,7 +315,12 @@ def test_torch_func_inside_the_block():
 @pytest.mark.parametrize("cls", BOTH_TIERS)
 def test_an_exception_leaves_nothing_behind(cls):
     fixed, before = make_autograd_safe(cls(), outside_writes=True), torch_state()
-    with pytest.raises(RuntimeError, match="shapes"), diagnose(), copy_on_write(), torch.device("cpu"):
+    with (
+        pytest.raises(RuntimeError, match="shapes"),
+        diagnose(),
+        copy_on_write(),
+        torch.device("cpu"),
+    ):
         fixed(torch.ones(2, 5, requires_grad=True))
     with pytest.raises(RuntimeError, match="shapes"):
         fixed(torch.ones(2, 5))
@@ -336,7 +358,10 @@ def test_a_graph_without_backward_is_freed_at_once(cls, context):
     try:
         with context():
             x = batch()
-            memory = weakref.ref(x.untyped_storage()), weakref.ref(fixed(x).tanh().untyped_storage())
+            memory = (
+                weakref.ref(x.untyped_storage()),
+                weakref.ref(fixed(x).tanh().untyped_storage()),
+            )
             del x
             assert [reference() for reference in memory] == [None, None]
     finally:

@@ -47,7 +47,11 @@ class Slot:
 
 def fill(value, tensors):
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        return [fill(item, tensors) for item in value] if isinstance(value, list) else tuple([fill(item, tensors) for item in value])
+        return (
+            [fill(item, tensors) for item in value]
+            if isinstance(value, list)
+            else tuple([fill(item, tensors) for item in value])
+        )
     return tensors[value.position] if isinstance(value, Slot) else value
 
 
@@ -97,10 +101,14 @@ def clone_on_save():
 
 
 def check(scenario, variant, sample):
-    trained = {id(t) for t in tensors_in((sample.input, sample.args, sample.kwargs)) if t.requires_grad}
+    trained = {
+        id(t) for t in tensors_in((sample.input, sample.args, sample.kwargs)) if t.requires_grad
+    }
     try:
         program, tensors = program_for(scenario, variant, sample)
-        needs = [tensor.is_floating_point() and i < len(trained) for i, tensor in enumerate(tensors)]
+        needs = [
+            tensor.is_floating_point() and i < len(trained) for i, tensor in enumerate(tensors)
+        ]
         expected = gradients(program, tensors, needs, clone_on_save)
     except Exception:  # The oracle cannot run it, as with a write to an expanded or a split result.
         COUNTS["without an oracle"] += 1
@@ -131,7 +139,9 @@ def check(scenario, variant, sample):
         else:
             COUNTS[f"needless {way}"] += bool(report.hazards)
         actual = gradients(make_autograd_safe(model, given), tensors, needs)
-        torch.testing.assert_close(actual, expected, equal_nan=True, msg=lambda m, w=way: f"{scenario}, {w}: {m}")
+        torch.testing.assert_close(
+            actual, expected, equal_nan=True, msg=lambda m, w=way: f"{scenario}, {w}: {m}"
+        )
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.full_name)

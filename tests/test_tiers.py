@@ -4,7 +4,18 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import BOTH_TIERS, VERSION_ERROR, Residual, batch, checked, gradients, loss_of, net, tier_of, true_output
+from helpers import (
+    BOTH_TIERS,
+    VERSION_ERROR,
+    Residual,
+    batch,
+    checked,
+    gradients,
+    loss_of,
+    net,
+    tier_of,
+    true_output,
+)
 from torch import nn
 
 from fx_inplace_fix import InplaceError, make_autograd_safe, verify

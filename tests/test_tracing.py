@@ -185,7 +185,11 @@ def test_is_guarded_with_the_line_and_leaves_no_mark(forward, examples, capsys):
     model = net(forward, calls=0, log=[])
 
     def state():
-        streams = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
+        streams = (
+            random.getstate(),
+            np.random.get_state()[1].tolist(),
+            torch.get_rng_state().tolist(),
+        )
         python = COUNTER, repr(SAMPLES), len(LOG), model.calls, len(model.log), sorted(vars(model))
         return streams, python, torch_state(), sorted(globals())
 
@@ -291,7 +295,9 @@ def test_other_threads_do_not_feel_a_trace():
 
 
 def test_nodes_carry_their_source_line():
-    lines = [node.stack_trace for node in make_autograd_safe(Residual()).graph.nodes if node.stack_trace]
+    lines = [
+        node.stack_trace for node in make_autograd_safe(Residual()).graph.nodes if node.stack_trace
+    ]
     assert lines and all("helpers.py" in line for line in lines)
 
 

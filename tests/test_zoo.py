@@ -94,7 +94,12 @@ def test_founding_report_under_ddp():
     result = torchrun(*command)
     if torch.__version__ < (2, 10):
         assert result.returncode != 0
-        for text in ("model(first)", "model(second)", "broadcast_buffers=False", "layer4.2.bn3.running_"):
+        for text in (
+            "model(first)",
+            "model(second)",
+            "broadcast_buffers=False",
+            "layer4.2.bn3.running_",
+        ):
             assert text in result.stdout
         result = torchrun(*command, "--by-hand")
     assert result.returncode == 0, result.stderr

@@ -11,14 +11,14 @@ from typing import Any
 import click
 from torch import nn
 
-from ..analysis import report_on
 from ..api import diagnose
 from ..core.errors import UsageError
 from ..core.places import shown_path
 from ..dropin.module import original_of
+from ..examine.analysis import report_on
+from ..examine.trial import examples_of
 from ..report.report import Report
 from ..runtime.guard import copy_on_write
-from ..trial import examples_of
 from .script import Script
 from .target import Target
 
@@ -68,7 +68,9 @@ def fix(target: Target, write: bool) -> int:
         write_changes(patch.changes)
     except OSError as error:
         raise UsageError(f"Nothing was written: {error}") from None
-    checked = "" if target.inputs else " Outputs and gradients were not compared: that needs `--input`."
+    checked = (
+        "" if target.inputs else " Outputs and gradients were not compared: that needs `--input`."
+    )
     files = ", ".join(shown_path(str(change.path)) for change in patch.changes)
     click.echo(f"Patched {files}.{checked}", err=True)
     return 0

@@ -10,8 +10,8 @@ import click
 
 from ..core.errors import UsageError
 
-TARGET_HELP = """TARGET is `path/file.py:Name` or `package.module:name`, and names a class, a factory,
-an instance or a plain function."""
+TARGET_HELP = """TARGET is `path/file.py:Name` or `package.module:name`, and names a class, a
+factory, an instance or a plain function."""
 
 
 class _Commands(click.Group):
@@ -51,7 +51,9 @@ def _on_target(command: Callable[..., int]) -> Callable[..., int]:
 
 
 def _format(*choices: str) -> Any:
-    return click.option("--format", "form", type=click.Choice(choices), default="text", show_default=True)
+    return click.option(
+        "--format", "form", type=click.Choice(choices), default="text", show_default=True
+    )
 
 
 @main.command(epilog=TARGET_HELP)

@@ -15,8 +15,8 @@ from ..api import analyze
 from ..core.errors import UsageError, VerificationError
 from ..core.intercept import Intercepted, Interception
 from ..core.places import Owner, owner_of
+from ..examine.verification import verify
 from ..patch.patch import Change
-from ..verification import verify
 from .target import Target
 
 _GET_CODE = Interception(SourceFileLoader, "get_code")

@@ -50,7 +50,7 @@ class Script:
         if not path.is_file():
             raise UsageError(f"There is no file `{self.name}`. Check the path, or use `-m MODULE`.")
         sys.path.insert(0, str(path.resolve().parent))
-        # Unlike runpy's, this module stays `__main__` for threads and exit handlers that outlive it.
+        # Unlike runpy's, this module stays `__main__` for threads that outlive the script.
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         main.__file__ = str(path)
         return lambda: exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))

@@ -38,13 +38,15 @@ class Target:
         where, _, name = self.target.rpartition(":")
         if not (where and name):
             raise UsageError(
-                f"`{self.target}` names no model. Write `path/file.py:Name` or `package.module:name`."
+                f"`{self.target}` names no model. Write `file.py:Name` or `package.module:name`."
             )
         torch.manual_seed(0)
         module = _import(where)
         found = _attribute(module, name, where)
         args, kwargs = _by_name(self.arguments, _literal)
-        if inspect.isclass(found) or (inspect.isfunction(found) and _is_factory(found, args, kwargs)):
+        if inspect.isclass(found) or (
+            inspect.isfunction(found) and _is_factory(found, args, kwargs)
+        ):
             with _explained(f"Calling `{name}`", " Pass its arguments with `--arg NAME=VALUE`."):
                 found = found(*args, **kwargs)
         elif self.arguments:
@@ -115,7 +117,9 @@ def _explained(doing: str, hint_for_type_error: str = "") -> Iterator[None]:
 
 def _by_name(options: tuple[str, ...], parse: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     parts = [(option, *option.partition("=")) for option in options]
-    named = {name: parse(value) for _, name, equals, value in parts if equals and name.isidentifier()}
+    named = {
+        name: parse(value) for _, name, equals, value in parts if equals and name.isidentifier()
+    }
     return tuple(parse(option) for option, name, *_ in parts if name not in named), named
 
 
@@ -131,7 +135,11 @@ def _tensor(text: str) -> Tensor:
     names = [trait for trait in traits if trait != "grad"] or ["float32"]
     dtype = getattr(torch, names[0].removeprefix("torch."), None)
     sizes = sizes.strip("()[] ")
-    if not re.fullmatch(r"(\d+( *[x,] *\d+)*,?)?", sizes) or len(names) > 1 or not isinstance(dtype, torch.dtype):
+    if (
+        not re.fullmatch(r"(\d+( *[x,] *\d+)*,?)?", sizes)
+        or len(names) > 1
+        or not isinstance(dtype, torch.dtype)
+    ):
         raise UsageError(
             f"`--input {text}` is not understood. Write a shape, and if need be a dtype and "
             "`grad`: `2x3x224x224`, `2x16:int64` or `4x8:float64:grad`."

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from . import torch_private
 
@@ -58,7 +59,7 @@ class Interception:
         handlers = self.handlers
 
         def call(proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
-            if handlers.stack:
+            if not is_dynamo_compiling() and handlers.stack:
                 return handlers.stack[-1](proceed, *args, **kwargs)
             return proceed(*args, **kwargs)
 

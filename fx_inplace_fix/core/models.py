@@ -1,4 +1,4 @@
-"""Accepts a module or a plain function as the model, and says what to pass instead of anything else."""
+"""Accepts a module or a plain function as the model. For anything else, says what to pass."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ def as_module(model: Any) -> nn.Module:
             "`torch.jit.script` or `torch.jit.trace`."
         )
     if not callable(model):
-        hint = " To use a checkpoint, load it into its model first." if isinstance(model, dict) else ""
+        hint = (
+            " To use a checkpoint, load it into its model first." if isinstance(model, dict) else ""
+        )
         raise UsageError(
             f"A {type(model).__name__} is not callable. Pass an `nn.Module` or a function.{hint}"
         )

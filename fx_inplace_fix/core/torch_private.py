@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext, _device_constructors
+from torch.utils.hooks import BackwardHook
 from torch.utils.weak import WeakIdKeyDictionary
 
 _C: Any = torch._C
@@ -31,10 +32,9 @@ base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
 lazy_clone: Callable[[Tensor], Tensor] = Tensor._lazy_clone
 is_lazy: Callable[[Tensor], bool] = _C._is_cow_tensor
 data_address: Callable[[Tensor], int] = _C._data_address  # Unlike data_ptr(), copies nothing.
-replay_view: Callable[[Tensor, Tensor], Tensor | None] = Tensor._view_func
+replay_view: Callable[[Tensor, Tensor], Tensor | None] = _C.TensorBase._view_func
 versions_kept = torch.autograd._unsafe_preserve_version_counter
 torch_function_off = _C.DisableTorchFunction
-
 
 
 def memory_id(storage: torch.UntypedStorage) -> int:
@@ -155,6 +155,16 @@ any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
 compiler_off = torch._disable_dynamo  # Unlike torch.compiler.disable, imports nothing until called.
 
 
+def never_compile(*functions: Any) -> None:
+    """Keeps `torch.compile` out of code that runs while a compiled model does, at no cost."""
+    for function in functions:
+        _frames.set_code_exec_strategy(function.__code__, _SKIP)
+
+
+_frames = _C._dynamo.eval_frame
+_SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+
+
 def schemas_of(operator: Any) -> list[Any]:
     return [operator._schema] if hasattr(operator, "_schema") else [*operator._schemas.values()]
 
@@ -185,6 +195,12 @@ def backward_hooks_of(module: nn.Module) -> tuple[list[Any], list[Any], list[Any
     """The full hooks, the pre-hooks and the deprecated non-full hooks of `module`."""
     full, non_full = module._get_backward_hooks()
     return full, module._get_backward_pre_hooks(), non_full
+
+
+def open_backward_hooks(module: nn.Module) -> BackwardHook:
+    """What `nn.Module.__call__` sets up for a module with full backward hooks."""
+    full, before, _ = backward_hooks_of(module)
+    return BackwardHook(module, full, before)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -89,5 +89,3 @@ def is_partial(value: Value) -> bool:
     return value.alias is Alias.PIECE or (
         value.alias is Alias.VIEW and value.step is not None and value.step.name in _SLICES
     )
-
-

@@ -13,7 +13,7 @@ from ..core import torch_private as private
 from ..core.errors import is_refusal
 from ..core.models import forward_of
 from ..core.tensors import is_ordinary
-from ..effects.calls import map_leaves, map_tensors, tensors_in
+from ..effects.calls import leaves_in, map_tensors, tensors_in
 from ..pipeline import Analysis, analyse_model, analyse_modes
 from ..runtime.guard import Guard
 from ..runtime.mender import Mender
@@ -51,7 +51,9 @@ class Dispatcher:
         """After `.to()`, traces anew if the graphs relied on the old dtype or device."""
         if self.variants and self.current() is None:
             calls = [self.examples] if self.examples else self.signature.likely_calls()
-            found = [a for c in calls for a in analyse_modes(self.model, c, self.extras, exact=False)]
+            found = [
+                a for c in calls for a in analyse_modes(self.model, c, self.extras, exact=False)
+            ]
             exact = [variant for variant in self.variants if variant.exact]
             self.variants = exact + variants_of(self.model, found, self.signature)
 
@@ -113,10 +115,9 @@ class Dispatcher:
             return forward(*args, **kwargs)
         holding, values = self.status.holding, self.signature.bind(args, kwargs)
         for position, variant in enumerate(self.variants):
-            is_plain = not (self.outside_writes or variant.written_inputs)
-            if holding[position] == "y" and is_plain:
-                if outline(values, variant.exact, []) == variant.outline:
-                    return variant.run(fixed, *values.values())
+            holds = holding[position] == "y" and not (self.outside_writes or variant.written_inputs)
+            if holds and outline(values, variant.exact, []) == variant.outline:
+                return variant.run(fixed, *values.values())
         if torch.compiler.is_exporting():
             return forward(*args, **kwargs)
         return _call_eagerly(self, forward, args, kwargs)
@@ -133,6 +134,7 @@ class Dispatcher:
         return graph
 
 
+private.never_compile(Dispatcher.call_guarded)
 _call_eagerly = private.compiler_off(Dispatcher.call_guarded)
 
 
@@ -155,8 +157,7 @@ def _run(variant: Variant, values: dict[str, Any]) -> Any:
 
 def without_data(examples: Call) -> Call | None:
     """The examples as meta tensors, which are safe to keep and to store."""
-    leaves: list[Any] = []
-    map_leaves(leaves.append, (examples.args, dict(examples.kwargs)))
+    leaves = leaves_in((examples.args, dict(examples.kwargs)))
     if not all(is_ordinary(v) if isinstance(v, Tensor) else type(v) in CONSTANTS for v in leaves):
         return None  # No graph takes these.
     empties: dict[int, Tensor] = {}

@@ -7,9 +7,9 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from types import MethodType
 from typing import Any
 
+import torch
 from torch import fx, nn
 
 from ..core import torch_private as private
@@ -33,7 +33,9 @@ class _FxField:
             return self
         model = fixed._fx.model
         is_fx = isinstance(model, fx.GraphModule) and self.name != "meta"
-        return self.get(fixed) if is_fx or not hasattr(model, self.name) else getattr(model, self.name)
+        return (
+            self.get(fixed) if is_fx or not hasattr(model, self.name) else getattr(model, self.name)
+        )
 
     def __set__(self, fixed: Any, value: Any) -> None:
         variant = fixed._fx.current()
@@ -49,7 +51,7 @@ class _Forward:
     def __init__(self, original: Callable[..., Any]) -> None:
         @functools.wraps(original)
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return self._fx.call(self, MethodType(original, self), args, kwargs)
+            return self._fx.call(self, functools.partial(original, self), args, kwargs)
 
         self.function = forward
 
@@ -57,9 +59,13 @@ class _Forward:
         if fixed is None:
             return self.function
         own = fixed.__dict__.get("forward")
+        if own is None and torch.compiler.is_dynamo_compiling():  # It cannot bind a method.
+            return functools.partial(self.function, fixed)
         if own is None:
-            return MethodType(self.function, fixed)
-        return functools.wraps(own)(lambda *args, **kwargs: fixed._fx.call_guarded(own, args, kwargs))
+            return self.function.__get__(fixed)
+        return functools.wraps(own)(
+            lambda *args, **kwargs: fixed._fx.call_guarded(own, args, kwargs)
+        )
 
     def __set__(self, fixed: Any, forward: Any) -> None:
         vars(fixed)["forward"] = forward
@@ -85,7 +91,7 @@ class _Shell(fx.GraphModule):
 
     __slots__ = ("_fx", private.COMPILED_CALL)
     _fx: Dispatcher
-    shape_env = None
+    shape_env = _lineno_map = _prologue_start = None  # type: ignore[assignment]
     _replace_hooks = _create_node_hooks = _erase_node_hooks = _deepcopy_hooks = ()  # type: ignore[assignment]
 
     # fx's own versions would trace again, or print the graph. A model's own come first.
@@ -93,7 +99,9 @@ class _Shell(fx.GraphModule):
 
     def __setstate__(self, state: Any) -> None:
         model, examples, outside_writes = stored.unpack(state)
-        _dress(self, model, examples, outside_writes)._fx.convert(stored.with_zeros(examples, model))
+        _dress(self, model, examples, outside_writes)._fx.convert(
+            stored.with_zeros(examples, model)
+        )
 
 
 class Converted:

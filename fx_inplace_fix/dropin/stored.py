@@ -35,7 +35,7 @@ def unpack(state: dict[str, Any]) -> tuple[nn.Module, Call | None, bool]:
 
 
 def with_zeros(examples: Call | None, model: nn.Module) -> Call | None:
-    """Examples to trace with. A graph depends on no data, so zeros serve as well as the originals."""
+    """Examples to trace with. A graph depends on no data, so zeros will do."""
     if examples is None:
         return None
     device = next(chain(model.parameters(), model.buffers()), torch.empty(0)).device

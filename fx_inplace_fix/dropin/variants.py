@@ -23,7 +23,9 @@ class Variant:
     def __init__(self, model: nn.Module, analysis: Analysis, signature: Signature) -> None:
         trace, findings, flow = analysis.trace, analysis.findings, analysis.flow
         self.exact, self.assumptions = analysis.exact, trace.assumptions
-        self.outline = outline(signature.bind(analysis.call.args, analysis.call.kwargs), self.exact, [])
+        self.outline = outline(
+            signature.bind(analysis.call.args, analysis.call.kwargs), self.exact, []
+        )
         self.regions = regions_in(analysis.repaired)
         self.model, self.extras = model, trace.extras
         self.use(analysis.repaired)
@@ -48,7 +50,7 @@ class Variant:
         self.mirror = _mirror(self.model, self.extras, graph)
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
-        """The graph takes each tensor that it writes for an ordinary one, with memory of its own."""
+        """The graph takes each input that it writes for an ordinary one that shares no memory."""
         if not self.written_inputs:
             return True
         users = Counter(map(storage_of, (*tensors, *_at(self.saved_state))))
@@ -69,7 +71,9 @@ def variants_of(model: nn.Module, analyses: list[Analysis], signature: Signature
     variants = [Variant(model, analysis, signature) for analysis in usable]
     written = {(id(table), key) for variant in variants for table, key in variant.written_state}
     for variant in variants:  # As a train call moves the statistics that an eval call saved.
-        variant.needs_guard |= any((id(table), key) in written for table, key in variant.saved_state)
+        variant.needs_guard |= any(
+            (id(table), key) in written for table, key in variant.saved_state
+        )
     return variants
 
 

@@ -77,7 +77,9 @@ def _functions_of(model: nn.Module) -> Iterator[types.FunctionType]:
             yield function
             for name in names_in(function.__code__):
                 found = inspect.getattr_static(cls, name, None), function.__globals__.get(name)
-                pending += [(cls, f) for f in found if isinstance(f, types.FunctionType | staticmethod)]
+                pending += [
+                    (cls, f) for f in found if isinstance(f, types.FunctionType | staticmethod)
+                ]
 
 
 @cache

@@ -24,7 +24,7 @@ SWITCHES = (
     "need_weights",
 )
 
-_METHODS = {
+_METHODS: dict[Any, str] = {
     method: name
     for name in sorted(dir(Tensor), key=lambda n: getattr(getattr(Tensor, n), "__name__", "") == n)
     if inspect.isroutine(method := getattr(Tensor, name))
@@ -43,7 +43,11 @@ def name_of(function: Callable[..., Any]) -> str:
         attribute = function.__self__  # type: ignore[attr-defined]
         name = getattr(attribute, "__name__", None) or attribute.fget.__name__
         return f"Tensor.{name}" if is_attribute(function) else f"Tensor.{name} ="
-    return f"F.{name}" if getattr(function, "__module__", None) == "torch.nn.functional" else f"torch.{name}"
+    return (
+        f"F.{name}"
+        if getattr(function, "__module__", None) == "torch.nn.functional"
+        else f"torch.{name}"
+    )
 
 
 def is_attribute(function: Callable[..., Any]) -> bool:
@@ -97,6 +101,12 @@ def map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
         items = [map_leaves(convert, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     return convert(value)
+
+
+def leaves_in(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    map_leaves(leaves.append, value)
+    return leaves
 
 
 def map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:

@@ -61,11 +61,13 @@ def measure(
     written = [o for o, was in zip(operands, versions) if private.version_of(o[1]) != was]
     pieces = _are_pieces(result, operands)
     results = list(_results(result, pieces)) or [(RESULT, tensor) for _, tensor in written]
-    saved_slots = set()
+    saved_slots: set[str] = set()
     for tensor, version in saved:
         sources = _sharing(tensor, operands)
         kept = [(slot, t) for slot, t in sources if not any(t is other for _, other in written)]
-        is_result = not sources or (len(kept) < len(sources) and version == private.version_of(tensor))
+        is_result = not sources or (
+            len(kept) < len(sources) and version == private.version_of(tensor)
+        )
         holders = [*kept, *_sharing(tensor, results)] if is_result else sources
         saved_slots.update(slot for slot, _ in holders)
     saved.clear()  # The pack hook closes a cycle through the graph, which gc cannot see.

@@ -115,7 +115,7 @@ def _by_schema(operator: Any) -> Finder | None:
     }
 
     def find(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
-        given = {**dict(enumerate(args)), **kwargs}
+        given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         return [*tensors_in([given.get(position, given.get(name)) for position, name in mutable])]
 
     return find if mutable else None

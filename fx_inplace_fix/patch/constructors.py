@@ -16,10 +16,11 @@ Site = tuple[Source, ast.Call]
 
 
 class Constructors:
-    def __init__(self, model: nn.Module, sources: Sources, built_in: str | None) -> None:
+    def __init__(self, models: list[nn.Module], sources: Sources, built_in: str | None) -> None:
         self.sources, self.built_in = sources, built_in
         self.parents = {
             id(child): (parent, name)
+            for model in dict.fromkeys(models)
             for parent in model.modules()
             for name, child in parent.named_children()
         }
@@ -39,7 +40,9 @@ class Constructors:
         parent, name = self.parents[id(module)]
         if type(parent) is nn.Sequential:
             position = list(parent).index(module)
-            sites = [(s, call.args[position]) for s, call in self._sites(parent) if _lists(call, parent)]
+            sites = [
+                (s, call.args[position]) for s, call in self._sites(parent) if _lists(call, parent)
+            ]
         else:
             sites = [
                 (source, node.value)
@@ -52,14 +55,17 @@ class Constructors:
 
     def _calls_like(self, module: nn.Module) -> list[Site]:
         """Every call of this class in the file of the nearest owner that has source."""
-        owner, files = module, []
+        owner = module
+        files: list[Source] = []
         while not files and id(owner) in self.parents:
             owner = self.parents[id(owner)][0]
             files = [source for source, _ in self._classes_of(owner)]
         if not files and self.built_in:
             with suppress(CannotPatch):
                 files = [self.sources[self.built_in]]
-        nodes = ((source, node) for source in dict.fromkeys(files) for node in ast.walk(source.tree))
+        nodes = (
+            (source, node) for source in dict.fromkeys(files) for node in ast.walk(source.tree)
+        )
         return [(source, node) for source, node in nodes if _makes(node, module)]  # type: ignore[misc]
 
     def _classes_of(self, module: nn.Module) -> list[tuple[Source, ast.AST]]:

@@ -14,7 +14,8 @@ from ..core.places import Owner, Place, owner_of, shown_path
 from ..pipeline import Analysis
 from ..repair.plan import Finding, plan_repairs
 from ..repair.repairs import Repair
-from .edits import Editor
+from .edits import edits_for
+from .lines import Lines
 from .source import CannotPatch, Edit, Source, lines_of
 
 
@@ -63,14 +64,15 @@ class Patch:
         return self.notes().encode() + b"".join(diffs)
 
 
-def make_patch(analyses: Sequence[Analysis], hazards: Sequence[Hazard], built_in: str | None) -> Patch:
+def make_patch(
+    analyses: Sequence[Analysis], hazards: Sequence[Hazard], built_in: str | None
+) -> Patch:
     patch = Patch()
     edits: dict[Source, list[Edit]] = defaultdict(list)
     understood: set[object] = set()
-    editor = Editor(analyses, built_in) if analyses and hazards else None
-    for analysis in analyses if editor else ():
-        assert editor is not None
-        found, left = _edits_for(analysis, editor)
+    lines = Lines(analyses, built_in)
+    for analysis in analyses if hazards else ():
+        found, left = _replan(analysis, lines)
         for edit in found:
             edits[edit.source].append(edit)
         patch.left.update({finding.writer.write_place: reason for finding, reason in left.items()})
@@ -83,18 +85,20 @@ def make_patch(analyses: Sequence[Analysis], hazards: Sequence[Hazard], built_in
             after = source.edited(found).encode(source.encoding)
             ast.parse(after)
         except (CannotPatch, SyntaxError) as error:
-            patch.left[Place(str(source.path), 1)] = f"the edits of this file do not combine ({error})"
+            patch.left[Place(str(source.path), 1)] = (
+                f"the edits of this file do not combine ({error})"
+            )
         else:
             patch.changes.append(Change(source.path, source.encoding, source.data, after))
     return patch
 
 
-def _edits_for(analysis: Analysis, editor: Editor) -> tuple[list[Edit], dict[Finding, str]]:
+def _replan(analysis: Analysis, lines: Lines) -> tuple[list[Edit], dict[Finding, str]]:
     reasons: dict[Repair, str] = {}
 
     def is_editable(repair: Repair) -> bool:
         try:
-            editor.edits_for(repair)
+            edits_for(lines, repair)
         except CannotPatch as reason:
             reasons[repair] = str(reason)
         return repair not in reasons
@@ -105,7 +109,7 @@ def _edits_for(analysis: Analysis, editor: Editor) -> tuple[list[Edit], dict[Fin
         finding: reasons.get(first_choice.get(finding), "no edit is provably right")  # type: ignore[arg-type]
         for finding in plan.unrepaired
     }
-    return [edit for repair in plan.repairs for edit in editor.edits_for(repair)], left
+    return [edit for repair in plan.repairs for edit in edits_for(lines, repair)], left
 
 
 def _line(place: Place | None) -> object:

@@ -55,7 +55,9 @@ class Source:
         # Python starts a method call that spans lines at the method's name.
         calls = [n for n in ending if isinstance(n, ast.Call) and n.func.end_lineno == place.line]
         if not (exact or calls):
-            raise CannotPatch("the op is implicit here, or the file has changed since it was imported")
+            raise CannotPatch(
+                "the op is implicit here, or the file has changed since it was imported"
+            )
         return (exact or calls)[-1]
 
     def ancestors(self, node: ast.AST) -> Iterator[Any]:

@@ -27,14 +27,18 @@ def is_own_call(step: Step, node: Any) -> bool:
     if not isinstance(node, ast.Call):
         return name_of(step.callee).startswith("Tensor.") and step.node.op != "call_module"
     called = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-    is_named = called == step.name or step.name.endswith(f"_{called}")  # linalg.eigh is linalg_eigh.
+    is_named = called == step.name or step.name.endswith(
+        f"_{called}"
+    )  # linalg.eigh is linalg_eigh.
     return is_named or step.node.op == "call_module" or step.saves_last
 
 
 def arguments_of(step: Step, node: Any) -> dict[str, Any]:
     """The expression in each of the call's slots."""
     if isinstance(node, ast.Call):
-        if any(isinstance(a, ast.Starred) for a in node.args) or not all(k.arg for k in node.keywords):
+        if any(isinstance(a, ast.Starred) for a in node.args) or not all(
+            k.arg for k in node.keywords
+        ):
             raise CannotPatch("the call unpacks its arguments")
         is_method = step.node.op == "call_method" and isinstance(node.func, ast.Attribute)
         args = (node.func.value, *node.args) if is_method else tuple(node.args)  # type: ignore[attr-defined]
@@ -59,15 +63,21 @@ def operands_by_expression(step: Step, node: Any) -> list[tuple[Any, Value]]:
         raise CannotPatch("the op runs inside torch, and has no expression of its own")
     args, kwargs = step.node.args, step.node.kwargs
     traced, written = slots_of(step.callee, args, kwargs), arguments_of(step, node)
-    return [pair for slot in traced if slot in written for pair in _pairs(written[slot], traced[slot])]
+    return [
+        pair for slot in traced if slot in written for pair in _pairs(written[slot], traced[slot])
+    ]
 
 
 def _pairs(expression: Any, argument: Any) -> list[tuple[Any, Value]]:
-    if isinstance(argument, fx.Node) and "value" in argument.meta and isinstance(expression, ast.expr):
+    if (
+        isinstance(argument, fx.Node)
+        and "value" in argument.meta
+        and isinstance(expression, ast.expr)
+    ):
         return [(expression, argument.meta["value"])]
-    if isinstance(expression, ast.Tuple | ast.List) and isinstance(argument, tuple | list):
-        if len(expression.elts) == len(argument):
-            return [pair for parts in zip(expression.elts, argument) for pair in _pairs(*parts)]
+    items = getattr(expression, "elts", ())
+    if isinstance(argument, tuple | list) and len(items) == len(argument):
+        return [pair for parts in zip(items, argument) for pair in _pairs(*parts)]
     return []
 
 
@@ -85,7 +95,11 @@ def may_be_shared(source: Source, node: Any, name: str) -> bool:
                 isinstance(s, ast.If | ast.IfExp) and s not in scopes for s in source.ancestors(use)
             )
             # What the traced path itself shares, the trace has seen.
-            if is_optional and source.start(use) < source.start(node) and _keeps(source.parents[use], use):
+            if (
+                is_optional
+                and source.start(use) < source.start(node)
+                and _keeps(source.parents[use], use)
+            ):
                 return True
     return False
 
@@ -95,4 +109,13 @@ def _keeps(parent: Any, use: ast.Name) -> bool:
         return getattr(parent.func, "attr", "") in ("append", "insert", "setdefault", "add")
     if isinstance(parent, ast.Attribute):
         return parent.attr not in ("shape", "size", "dim", "ndim", "dtype", "device")
-    return not isinstance(parent, ast.BinOp | ast.Compare | ast.UnaryOp | ast.Return | ast.AugAssign)
+    return not isinstance(
+        parent, ast.BinOp | ast.Compare | ast.UnaryOp | ast.Return | ast.AugAssign
+    )
+
+
+def renamed(source: Source, call: ast.Call, name: str) -> Edit:
+    if not isinstance(call.func, ast.Attribute):
+        raise CannotPatch(f"`{name}` may not be imported here")
+    end = source.end(call.func)
+    return Edit(source, end - len(call.func.attr), end, name)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..trace.modules import open_backward_hooks
+from ..core.torch_private import open_backward_hooks
 
 
 def like(result: Tensor, original: Tensor) -> Tensor:
@@ -38,7 +38,9 @@ def separate_views(pieces: Sequence[Tensor], source: Tensor, dim: int) -> tuple[
     if pieces and pieces[0].dim() < source.dim():
         return tuple(source.select(dim, position) for position in range(len(pieces)))
     sizes = [piece.size(dim) for piece in pieces]
-    return tuple(source.narrow(dim, end - size, size) for size, end in zip(sizes, accumulate(sizes)))
+    return tuple(
+        source.narrow(dim, end - size, size) for size, end in zip(sizes, accumulate(sizes))
+    )
 
 
 def write_out(out: Tensor, result: Tensor) -> Tensor:

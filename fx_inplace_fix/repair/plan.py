@@ -91,7 +91,9 @@ class _Planner:
             self.homes[value] = home
             home.tensors.append(value)
             if value.alias is Alias.PIECE or source.identity in self.pieces:
-                self.pieces[value] = value if value.alias is Alias.PIECE else self.pieces[source.identity]
+                self.pieces[value] = (
+                    value if value.alias is Alias.PIECE else self.pieces[source.identity]
+                )
 
     def _mend(self, step: Step, conflicts: list[Conflict], refusals: list[Refusal]) -> None:
         for conflict in conflicts:
@@ -110,7 +112,9 @@ class _Planner:
             self.plan.movable.add(step)
         if not (at_risk or refusals):
             return
-        others = [(self._copy_for(c.save), c) for c in at_risk] + [(self._free(r), r) for r in refusals]
+        others = [(self._copy_for(c.save), c) for c in at_risk] + [
+            (self._free(r), r) for r in refusals
+        ]
         if step in self.plan.movable and self.allowed(OutOfPlace(step, target)):
             has_choice = not refusals and all(r and self.allowed(r) for r, _ in others)
             if not (has_choice and _smaller([c.save.value for c in at_risk], target)):
@@ -145,7 +149,9 @@ class _Planner:
         tensors = self._home_of(target).tensors
         for position in reversed(range(len(tensors))):
             other = tensors[position]
-            if self.last_use[other] <= step.index or self._home_of(other) is not self._home_of(target):
+            if self.last_use[other] <= step.index or self._home_of(other) is not self._home_of(
+                target
+            ):
                 del tensors[position]  # For good, which keeps long chains linear.
             elif other is not target.identity and not self._are_disjoint(other, target.identity):
                 return True

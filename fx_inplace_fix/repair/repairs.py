@@ -1,4 +1,4 @@
-"""The changes that a plan can make to a graph. Each lists the conditions under which it is right."""
+"""The changes that a plan can make to a graph. Each lists when it is right."""
 
 from __future__ import annotations
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
 from typing import Any
 
@@ -64,12 +63,12 @@ class _Rewriter:
 
     def _current(self, node: fx.Node) -> fx.Node:
         value = node.meta.get("value")
-        return self.replaced.get(value and value.identity) or self.nodes[node]
+        return (value and self.replaced.get(value.identity)) or self.nodes[node]
 
     def _arguments(
         self, node: fx.Node, first: dict[Any, fx.Node] | None = None, rest: Any = None
     ) -> tuple[Any, Any]:
-        """The node's arguments. A value in `first` is swapped once, and one in `rest` thereafter."""
+        """The node's arguments. A value in `first` is swapped once, one in `rest` after that."""
         first, rest = dict(first or {}), rest or {}
 
         def current(argument: fx.Node) -> fx.Node:
@@ -115,7 +114,9 @@ class _Rewriter:
             if is_activation and (not target.identity.sources or step.hooked):
                 result = self._twin(step, args, kwargs, name)
             else:
-                result = self._helper(ops.like, (self._twin(step, args, kwargs, inner_name), old), name)
+                result = self._helper(
+                    ops.like, (self._twin(step, args, kwargs, inner_name), old), name
+                )
             self.replaced[target.identity] = result
             return result
         copy = self._copy(old, ops.copy_to_write)
@@ -132,7 +133,10 @@ class _Rewriter:
 
     def _twin(self, step: Step, args: Any, kwargs: Any, name: str) -> fx.Node:
         if isinstance(step.callee, nn.Module):
-            twin, key = ops.OutOfPlaceLayer(step.callee, step.hooked), (id(step.callee), step.hooked)
+            twin, key = (
+                ops.OutOfPlaceLayer(step.callee, step.hooked),
+                (id(step.callee), step.hooked),
+            )
             path = add_extra(self.trace.extras, f"out_of_place_{step.name.lower()}", twin, key)
             return self.graph.create_node("call_module", path, args, kwargs, name)
         function, kwargs = out_of_place(step.callee, kwargs)  # type: ignore[misc]

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ..core.hazard import Hazard
 from ..core.places import Place, shown_path
+from .contents import Contents
 from .text import character_column, headline
-
-if TYPE_CHECKING:
-    from .report import Report
 
 SCHEMA_VERSION = 1
 
 
-def as_json(report: Report) -> str:
+def as_json(report: Contents) -> str:
     obstacle = report.obstacle
     document = {
         "schema_version": SCHEMA_VERSION,
@@ -43,7 +41,9 @@ def _hazard(hazard: Hazard) -> dict[str, Any]:
 
 
 def _place(place: Place | None) -> dict[str, Any] | None:
-    return place and {
+    if place is None:
+        return None
+    return {
         "file": place.file,
         "line": place.line,
         "column": _column(place),
@@ -57,7 +57,7 @@ def _column(place: Place) -> int:
     return character_column(place, place.line, place.column or 0) + 1
 
 
-def as_github(report: Report) -> str:
+def as_github(report: Contents) -> str:
     return "\n".join(map(_annotation, report.hazards))
 
 

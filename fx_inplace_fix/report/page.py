@@ -4,30 +4,28 @@ from __future__ import annotations
 
 from html import escape
 from importlib.resources import files
-from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from ..core.hazard import Hazard
+from .contents import Contents
 from .picture import as_svg, pictures_of
 from .text import diagnostic, summary
-
-if TYPE_CHECKING:
-    from .report import Report
 
 MAX_PICTURES = 50
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "blue"}
 
 
-def as_page(report: Report) -> str:
+def as_page(report: Contents) -> str:
     return (
         '<!doctype html>\n<html lang="en">\n<head><meta charset="utf-8">'
-        '<meta name="viewport" content="width=device-width"><title>In-place hazards</title></head>\n'
+        '<meta name="viewport" content="width=device-width">'
+        "<title>In-place hazards</title></head>\n"
         f"<body>{as_fragment(report)}</body>\n</html>\n"
     )
 
 
-def as_fragment(report: Report) -> str:
+def as_fragment(report: Contents) -> str:
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     title, *notes = map(escape, summary(report))
     if len(report.hazards) > MAX_PICTURES:
@@ -42,7 +40,7 @@ def as_fragment(report: Report) -> str:
     return f'<style>{style}</style><div class="fx-report">{"".join(parts)}</div>'
 
 
-def _pictures(hazard: Hazard, report: Report) -> str:
+def _pictures(hazard: Hazard, report: Contents) -> str:
     pictures = pictures_of(hazard, report.traces)
     try:
         figures = [

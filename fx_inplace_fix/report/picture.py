@@ -80,7 +80,9 @@ def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
             if other.name not in old and other.name not in changed:
                 changed.add(other.name)
                 pending.append(other)
-    return Pictures(before, _drawing(new, shown | changed, roles | dict.fromkeys(changed, "repair")))
+    return Pictures(
+        before, _drawing(new, shown | changed, roles | dict.fromkeys(changed, "repair"))
+    )
 
 
 def _chain(analysis: Analysis, start: Value, end: Value) -> list[Value]:

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import linecache
 import textwrap
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.text import Text
 
 from ..core.hazard import Cause, Hazard, Kind
 from ..core.places import Place, path_in_torch
-
-if TYPE_CHECKING:
-    from .report import Report
+from .contents import Contents
 
 WIDTH = 100
 _GUTTER = "bold blue"
@@ -36,12 +33,14 @@ def headline(hazard: Hazard) -> str:
     writer = writer if " " in writer else f"`{writer}`"
     if hazard.cause in _REFUSED:
         return f"{writer} {_REFUSED[hazard.cause]}"
-    when = {Kind.NEXT_CALL: " in the next call", Kind.UNSEEN_WRITE: " unnoticed"}.get(hazard.kind, "")
+    when = {Kind.NEXT_CALL: " in the next call", Kind.UNSEEN_WRITE: " unnoticed"}.get(
+        hazard.kind, ""
+    )
     saver = hazard.saver if " " in (hazard.saver or "") else f"`{hazard.saver}`"
     return f"{writer} overwrites{when} a tensor that {saver} saved for backward"
 
 
-def as_text(report: Report) -> Text:
+def as_text(report: Contents) -> Text:
     blocks = [diagnostic(hazard) for hazard in report.hazards]
     return Text("\n\n").join([*blocks, Text("\n").join(map(Text, summary(report)))])
 
@@ -71,12 +70,16 @@ def diagnostic(hazard: Hazard) -> Text:
         indent = " " * (len(margin) + len(label) + 5)
         body = textwrap.fill(note, WIDTH, initial_indent=indent, subsequent_indent=indent,
                              break_long_words=False, break_on_hyphens=False)  # fmt: skip
-        lines.append(Text.assemble((f"{margin} = ", _GUTTER), (f"{label}: ", "bold"), body.lstrip()))
+        lines.append(
+            Text.assemble((f"{margin} = ", _GUTTER), (f"{label}: ", "bold"), body.lstrip())
+        )
     return Text("\n").join(lines)
 
 
-def summary(report: Report) -> list[str]:
-    lines = [f"Found {_count(len(report.hazards), 'hazard')}." if report.hazards else "No hazards found."]
+def summary(report: Contents) -> list[str]:
+    lines = [
+        f"Found {_count(len(report.hazards), 'hazard')}." if report.hazards else "No hazards found."
+    ]
     modes: dict[object, list[str]] = {}
     for mode, obstacle in report.obstacles.items():
         modes.setdefault(obstacle, []).append(mode)
@@ -85,13 +88,19 @@ def summary(report: Report) -> list[str]:
         if obstacle is not None:
             lines.append(printable(f"Tier{when}: guard, because {obstacle}."))
         elif report.kept:
-            lines.append(f"Tier{when}: graph, which keeps {_count(report.kept, 'harmless in-place op')}.")
+            lines.append(
+                f"Tier{when}: graph, which keeps {_count(report.kept, 'harmless in-place op')}."
+            )
         else:
             lines.append(f"Tier{when}: graph.")
     if not report.complete:
-        lines.append("Only the traceable parts were checked. Give example inputs to check the rest.")
+        lines.append(
+            "Only the traceable parts were checked. Give example inputs to check the rest."
+        )
     elif report.hazards and not report.has_examples:
-        lines.append("Without example inputs, any input may require grad and any reshape may be a view.")
+        lines.append(
+            "Without example inputs, any input may require grad and any reshape may be a view."
+        )
     return lines
 
 
@@ -111,7 +120,9 @@ def _excerpt(place: Place, label: str, mark: str, style: str, margin: str) -> li
     header = Text.assemble((f"{margin}--> ", _GUTTER), printable(f"{place}:{start + 1}"))
     if not source:
         return [header + Text(f" ({label}; no source file)")]
-    before, span, whole = (printable(s.replace("\t", "    ")) for s in (source[:start], source[start:end], source))
+    before, span, whole = (
+        printable(s.replace("\t", "    ")) for s in (source[:start], source[start:end], source)
+    )
     underline = " " * cell_len(before) + mark * max(cell_len(span), 1)
     return [
         header,

@@ -1,4 +1,4 @@
-"""Works out, for a saved tensor that has changed, which write did it, why, and what it is called."""
+"""For a saved tensor that has changed: which write did it, why, and what it is called."""
 
 from __future__ import annotations
 
@@ -39,8 +39,8 @@ def hazard_of(
         _INSIDE.get(cause, Kind.OUTSIDE_WRITE) if raises else Kind.UNSEEN_WRITE,
         cause,
         name,
-        write and _op_name(write.function, write.within),
-        write and place_of(write.spot),
+        _op_name(write.function, write.within) if write else None,
+        place_of(write.spot) if write else None,
         _op_name(saved.function, saved.within),
         place_of(saved.spot),
     )
@@ -70,7 +70,11 @@ def _op_name(function: Any, within: ModuleCall | None) -> str:
         return function
     if function is None:
         return "a custom Function"
-    return type(within.module).__name__ if within and _is_layer(within.module) else short_name(function)
+    return (
+        type(within.module).__name__
+        if within and _is_layer(within.module)
+        else short_name(function)
+    )
 
 
 def _is_layer(module: nn.Module) -> bool:
@@ -99,9 +103,11 @@ class Names:
         storage = storage_of(tensor)
         for root in [*([within.root] if within else []), *self.roots]:
             named = [*root.named_parameters(), *root.named_buffers()]
-            sharing = [(n, t) for n, t in named if not nn.parameter.is_lazy(t) and storage_of(t) is storage]
+            sharing = [
+                (n, t) for n, t in named if not nn.parameter.is_lazy(t) and storage_of(t) is storage
+            ]
             # An RNN may keep all its weights in one storage.
-            sharing.sort(key=lambda item: item[1].storage_offset() != tensor.storage_offset())
+            sharing.sort(key=lambda item: bool(item[1].storage_offset() != tensor.storage_offset()))
             if storage is not None and sharing:
                 return self._qualified(root, sharing[0][0])
         return None
@@ -115,7 +121,10 @@ class Names:
         models = sum(next(model.parameters(), None) is not None for model in self.roots)
         if models < 2 and not type(root).__module__.startswith("torch.nn.modules."):
             return path
-        return ".".join(filter(None, (_variable_holding(root, self.thread), path))) or type(root).__name__
+        return (
+            ".".join(filter(None, (_variable_holding(root, self.thread), path)))
+            or type(root).__name__
+        )
 
 
 def _variable_holding(module: nn.Module, thread: int) -> str:

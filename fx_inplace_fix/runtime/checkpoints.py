@@ -5,25 +5,32 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core import torch_private as private
-from ..core.places import path_in_torch
+from ..core.places import Owner, owner_of, path_in_torch
 from ..core.tensors import storage_of
 from ..effects.calls import tensors_in
 from ..effects.writes import written_by
 
-if TYPE_CHECKING:
-    from .scopes import Scope
+
+class Watcher(Protocol):
+    """What a checkpoint needs of the guard and of the observer."""
+
+    def hold(self, tensor: Tensor) -> Callable[[], Any]:
+        """A check, for later, that `tensor` is as it is now. Recomputation will read it again."""
+
+    def for_recomputation(self) -> Any:
+        """A `with` block that does this scope's work again, in backward."""
 
 
 class Region(TorchFunctionMode):
     """One checkpointed call. Recomputation reads live weights, so the first pass notes which."""
 
-    def __init__(self, function: Callable[..., Any], scopes: Sequence[Scope]) -> None:
+    def __init__(self, function: Callable[..., Any], scopes: Sequence[Watcher]) -> None:
         super().__init__()
         self.function = function
         self.scopes = [scope.for_recomputation() for scope in scopes]
@@ -71,13 +78,13 @@ class Region(TorchFunctionMode):
     ) -> Any:
         result = function(*args, **(kwargs or {}))
         results = [*tensors_in(result)]
-        # FSDP refills its own buffers for the recomputation.
-        if results and not path_in_torch(sys._getframe(1).f_code.co_filename).startswith("distributed/"):
+        if results and not (private.may_be_sharded() and _is_inside_fsdp()):
             written = {id(tensor) for tensor in written_by(function, args, kwargs or {})}
             read = [t for t in tensors_in((args, kwargs)) if id(t) not in written]
             for tensor in self._meet(read):
                 # A step counter moves between the passes in any BatchNorm.
-                if not tensor.is_inference() and (tensor.dim() or tensor.is_floating_point()):
+                is_counter = tensor.dim() == 0 and not tensor.is_floating_point()
+                if not (is_counter or tensor.is_inference()):
                     self.checks += self._hold(tensor)
             self._meet([tensor for tensor in results if id(tensor) not in written])
         return result
@@ -97,3 +104,13 @@ class Region(TorchFunctionMode):
                     self.known.add(key)
                     new.append(tensor)
         return new
+
+
+def _is_inside_fsdp() -> bool:
+    """FSDP refills its own buffers for the recomputation."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and owner_of(frame.f_code.co_filename) in (Owner.TORCH, Owner.PLUMBING):
+        if path_in_torch(frame.f_code.co_filename).startswith("distributed/fsdp/"):
+            return True
+        frame = frame.f_back
+    return False

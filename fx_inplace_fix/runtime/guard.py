@@ -84,7 +84,9 @@ class Guard(Scope):
     def for_recomputation(self) -> Scope:
         return _Recomputation(Weights(), outside_writes=True, mender=Mender())
 
-    def apply_function(self, apply: Callable[..., Any], function: Any, args: Any, kwargs: Any) -> Any:
+    def apply_function(
+        self, apply: Callable[..., Any], function: Any, args: Any, kwargs: Any
+    ) -> Any:
         mender = self.mender
         if mender is not None:
             with private.torch_function_off():

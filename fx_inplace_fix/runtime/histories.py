@@ -64,14 +64,19 @@ class Histories:
 
     def note_passed(self, view: Tensor) -> None:
         views = self.views.setdefault(_memory_of(view), _Views())
-        views.passed = [*(earlier for earlier in views.passed if earlier() is not None), weakref.ref(view)]
+        views.passed = [
+            *(earlier for earlier in views.passed if earlier() is not None),
+            weakref.ref(view),
+        ]
         views.passed_in_bulk |= special_view(view) is Cause.SPLIT_OUTPUT
         self.redirecting = True  # From here on, views of it must be noted.
 
     def note_views(self, source: Tensor, results: Iterable[Tensor]) -> None:
         views = self.views.get(_memory_of(source)) if special_view(source) else None
         if views is not None:
-            origin = source if any(source is view for view in views.live()) else self.origins.get(source)
+            origin = (
+                source if any(source is view for view in views.live()) else self.origins.get(source)
+            )
             for result in results if origin is not None else ():
                 if result is not source and root_of(result) is root_of(source):
                     self.origins[result] = origin
@@ -138,7 +143,9 @@ class Histories:
         if view and (origin := self.origins.get(tensor)) is not None:
             return origin in self.stand_ins or not special_view(origin)
         views = self.views.get(_memory_of(tensor)) if view is Cause.SPLIT_OUTPUT else None
-        return views is not None and views.is_split and views.is_written and not views.passed_in_bulk
+        return (
+            views is not None and views.is_split and views.is_written and not views.passed_in_bulk
+        )
 
     def _stand_in(self, view: Tensor, root: Tensor) -> Tensor:
         if self.stand_ins.get(view) is None:
@@ -153,7 +160,9 @@ def _ancestors_among(views: list[Tensor], target: Tensor) -> list[Tensor]:
     ancestors, pending = set(), [target.grad_fn] if views else []
     while pending:
         node = pending.pop()
-        is_newer = node is not None and (end is None or private.node_number(node) > private.node_number(end))
+        is_newer = node is not None and (
+            end is None or private.node_number(node) > private.node_number(end)
+        )
         if is_newer and node not in ancestors:
             ancestors.add(node)
             pending += [parent for parent, _ in node.next_functions]  # type: ignore[union-attr]

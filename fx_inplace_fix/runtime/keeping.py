@@ -1,4 +1,4 @@
-"""The guard's saved-tensor hooks. They run for every saved tensor, so the common cases come first."""
+"""The guard's saved-tensor hooks. They run for every saved tensor, so common cases come first."""
 
 from __future__ import annotations
 
@@ -110,12 +110,16 @@ def _original(copy: Tensor, reference: Any, loan: Loan | None) -> Tensor:
     tensor = reference()
     if tensor is None:
         if "Rrelu" in type(private.running_node()).__name__:
-            raise InplaceError("The guard needs to see `rrelu` called by that name, not by an alias.")
+            raise InplaceError(
+                "The guard needs to see `rrelu` called by that name, not by an alias."
+            )
         return copy
     return copy if tensor.requires_grad or differs(tensor, copy) else tensor
 
 
-def _unchanged(saved: Tensor, watched: Tensor, version: int, error: Callable[[], Exception]) -> Tensor:
+def _unchanged(
+    saved: Tensor, watched: Tensor, version: int, error: Callable[[], Exception]
+) -> Tensor:
     if version_of(watched) != version:
         raise error()
     return saved

@@ -5,10 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from enum import Enum
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -32,15 +34,21 @@ _ABOUT_LEAF = frozenset({"grad", "grad =", "is_leaf", *_MAKES_LEAF})
 _MODEL_CALLS = getattr(*private.MODULE_CALL).__code__, call_model.__code__
 
 
-class _Plain(dict[Any, bool]):
-    """Whether a function needs no look while nothing is redirected."""
-
-    def __missing__(self, function: Any) -> bool:
-        special = finder_for(function) or short_name(function) in SPLITS | _MAKES_LEAF
-        return self.setdefault(function, not (special or function in _BACKWARD))
+class _Role(Enum):
+    PLAIN = "needs no look while nothing is redirected"
+    WRITER = "needs none either while autograd records nothing"
+    SPECIAL = "always needs a look"
 
 
-_plain = _Plain()
+class _Roles(dict[Any, _Role]):
+    def __missing__(self, function: Any) -> _Role:
+        name = short_name(function)
+        if name in SPLITS | _MAKES_LEAF or name.startswith("resize") or function in _BACKWARD:
+            return self.setdefault(function, _Role.SPECIAL)
+        return self.setdefault(function, _Role.WRITER if finder_for(function) else _Role.PLAIN)
+
+
+_roles, _PLAIN, _WRITER = _Roles(), _Role.PLAIN, _Role.WRITER
 
 
 class Mender(TorchFunctionMode):
@@ -59,7 +67,13 @@ class Mender(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if _plain[function] and not self.histories.redirecting:
+        if is_dynamo_compiling():
+            return function(*args, **(kwargs or {}))
+        role, histories = _roles[function], self.histories
+        if not histories.redirecting and (
+            role is _PLAIN
+            or (role is _WRITER and not torch.is_grad_enabled() and not histories.views)
+        ):
             if not kwargs:
                 return function(*args)
             if kwargs.get("out") is None and "requires_grad" not in kwargs:
@@ -70,18 +84,22 @@ class Mender(TorchFunctionMode):
         return map_tensors(self.histories.current, value) if self.histories.redirecting else value
 
     def before_function(self, function: Any, args: Any) -> bool:
-        """A Function that marks its input dirty is refused as any write is. Returns if this does."""
+        """Frees the input of a Function that marks it dirty. Returns whether there was a need."""
         methods = function.forward, function.setup_context
         names = (getattr(getattr(method, "__code__", None), "co_names", ()) for method in methods)
         target = next(tensors_in(self.redirected(args)), None)
-        if target is None or not torch.is_grad_enabled() or not any("mark_dirty" in n for n in names):
+        if (
+            target is None
+            or not torch.is_grad_enabled()
+            or not any("mark_dirty" in n for n in names)
+        ):
             return False
         if not is_parameter(root_of(target)):
             self._prepare(target, function, recorded=True)
         return self.was_needed
 
     def explain(self, error: BaseException) -> None:
-        """Raises a clearer error if `error` is about a passed-through view that a write left behind."""
+        """Raises a clearer error if `error` is about a passed-through view that went stale."""
         if self.histories.views and is_refusal(error) and "its base" in str(error):
             at = f" at {place_of(self.write_under_passed)}" if self.write_under_passed else ""
             raise InplaceError(
@@ -101,7 +119,9 @@ class Mender(TorchFunctionMode):
         if any(leaf in self.own_leaves for leaf, _ in histories.leaves.values()):
             replace_tensors(
                 reachable(holders, through_code=False),
-                lambda tensor: histories.current(tensor) if root_of(tensor) in self.own_leaves else tensor,
+                lambda tensor: (
+                    histories.current(tensor) if root_of(tensor) in self.own_leaves else tensor
+                ),
             )
         try:
             for tensor in tensors_in(output) if self.histories.views else ():
@@ -128,7 +148,9 @@ class Mender(TorchFunctionMode):
         if name in SPLITS:
             self.histories.note_split(next(tensors_in((args, kwargs))))
         elif name in _MAKES_LEAF or kwargs.get("requires_grad"):
-            self.own_leaves[args[0] if name in _MAKES_LEAF else result] = _in_model_call() or spot()[0]
+            self.own_leaves[args[0] if name in _MAKES_LEAF else result] = (
+                _in_model_call() or spot()[0]
+            )
         return result
 
     def _write(self, function: Any, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
@@ -155,7 +177,7 @@ class Mender(TorchFunctionMode):
         return node is not None and private.node_number(node) >= self.first_node
 
     def _prepare(self, target: Tensor, function: Any, recorded: bool) -> list[Tensor]:
-        """Makes `target` writable. Returns the passed-through views that the write leaves behind."""
+        """Makes `target` writable. Returns the passed-through views that would go stale."""
         unshare(target)
         could_refuse = recorded and (target.is_leaf or private.base_of(target) is not None)
         if cause := self.histories.cause_of(target) if could_refuse else None:
@@ -190,6 +212,9 @@ class Mender(TorchFunctionMode):
         self.was_needed = True
         if self.on_mend is not None:
             self.on_mend(cause, target, function)
+
+
+private.never_compile(Mender.__torch_function__)
 
 
 def _in_model_call() -> bool:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from ..core import intercept
 from ..core import torch_private as private
 from ..core.advice import VERSION_ERROR
 from ..core.errors import is_refusal
@@ -25,11 +25,8 @@ from ..effects.calls import short_name, tensors_in
 from ..effects.writes import finder_for, is_collective, unread_by, written_by
 from .blame import Names, culprit, hazard_of
 from .events import Epoch, ModuleCall, Saved, Write, extent_of
-from .scopes import Hooks, Scope
-from .snapshots import Loan, differs, is_short_vector, snapshot, unshare
+from .snapshots import Loan, differs, snapshot, unshare
 
-_DDP_BROADCAST = intercept.Interception(*private.DDP_BROADCAST)
-_THREAD_START = intercept.Interception(threading.Thread, "start")
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
@@ -65,12 +62,11 @@ class Observer(TorchFunctionMode):
         self.passes: dict[int, _Pass] = {}
         self.is_open = True
 
-    def observing(self) -> Scope:
-        return _Observation(self)
-
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if is_dynamo_compiling():
+            return function(*args, **(kwargs or {}))
         running, kwargs = self.running, kwargs or {}
         running.function = function
         try:
@@ -91,11 +87,11 @@ class Observer(TorchFunctionMode):
         cause = Cause.COLLECTIVE if is_collective(function) else None
         cause = Cause.RUNNING_STATISTICS if running.statistics else cause
         try:
-            return self._writing(targets, function, cause, lambda: function(*args, **kwargs))
+            return self.writing(targets, function, cause, lambda: function(*args, **kwargs))
         finally:
             running.statistics = []
 
-    def _writing(
+    def writing(
         self, targets: list[Tensor], function: Any, cause: Cause | None, run: Callable[[], Any]
     ) -> Any:
         writes, where = [], None
@@ -115,7 +111,7 @@ class Observer(TorchFunctionMode):
                     where,
                     self.running.within,
                     cause or self.running.cause,
-                    recorded,
+                    recorded and function != _SET_DATA,
                     extent_of(target),
                     version_of(target),
                 )
@@ -208,7 +204,9 @@ class Observer(TorchFunctionMode):
         self.hazards[position] = replace(self.hazards[position], count=len(tensors))
         return hazard
 
-    def refused(self, cause: Cause, target: Tensor, function: Any, at: Spot | None = None) -> Hazard:
+    def refused(
+        self, cause: Cause, target: Tensor, function: Any, at: Spot | None = None
+    ) -> Hazard:
         with private.torch_function_off():
             name = self.names.of_state(target, self.running.within) or _REFUSED_NAMES[cause]
         return self._add(
@@ -233,41 +231,8 @@ class Observer(TorchFunctionMode):
                 error.args = (f"{error}{lines_of(self.refused(cause, *rest))}",)  # type: ignore[arg-type]
                 return
 
-    def on_module(self, call: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        running = self.running
-        outer = running.within
-        if outer is None:
-            self.names.roots[module] = None
-            running.within = ModuleCall(module, module, next(self.calls))
-        else:
-            running.within = ModuleCall(module, outer.root, outer.number)
-        try:
-            return call(module, *args, **kwargs)
-        finally:
-            running.within = outer
 
-    def on_broadcast(self, broadcast: Any, ddp: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._writing(
-            tensors,
-            "DDP's buffer broadcast",
-            Cause.DDP_BROADCAST,
-            lambda: broadcast(ddp, tensors, *args, **kwargs),
-        )
-
-    def on_thread_start(self, start: Any, thread: Any) -> None:
-        run = thread.run
-
-        def observed() -> None:
-            self.running.cause = Cause.THREAD
-            try:
-                with self:
-                    run()
-            finally:
-                del thread.run
-
-        thread.run = observed
-        start(thread)
-
+private.never_compile(Observer.__torch_function__)
 
 _REFUSED_NAMES = {
     Cause.SPLIT_OUTPUT: "an output of split, chunk or unbind",
@@ -288,104 +253,3 @@ def lines_of(hazard: Hazard) -> str:
     if hazard.written_at and hazard.written_at.caller:
         lines.append(f"        called from {hazard.written_at.caller}")
     return "".join(f"\n  {line}" for line in (*lines, f"help    {hazard.advice}"))
-
-
-def _for_backward(saved: Saved) -> Tensor:
-    """What PyTorch would use. Where it would raise, the old values keep wild indices from a kernel."""
-    with private.torch_function_off():
-        if version_of(saved.tensor) != saved.version and saved.copy is not None:
-            return saved.copy
-        if is_short_vector(saved.tensor):
-            unshare(saved.tensor)
-    return saved.tensor
-
-
-class _Observation(Scope):
-    """One `with` block of an observer, on one thread."""
-
-    def __init__(self, observer: Observer) -> None:
-        self.observer = self.subject = observer
-        self.witness = observer.witness
-        self.intercepted = intercept.Intercepted(
-            {
-                intercept.MODULE_CALL: observer.on_module,
-                _DDP_BROADCAST: observer.on_broadcast,
-                _THREAD_START: observer.on_thread_start,
-            }
-        )
-
-    def __enter__(self) -> None:
-        super().__enter__()
-        self.intercepted.__enter__()
-        self.observer.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        self.observer.__exit__(*error)
-        self.intercepted.__exit__()
-        super().__exit__(*error)
-
-    def wrap(self, below: Hooks | None) -> Hooks:
-        observer = self.observer
-
-        def pack(tensor: Tensor) -> Any:
-            if private.is_transformed(tensor):  # Its wrapper cannot be kept without a cycle.
-                with private.transforms_off():
-                    saved = observer.save(private.untransformed(tensor))
-                saved.is_activation = not tensor.is_leaf
-                return saved, snapshot(tensor)
-            return observer.save(tensor), below and below[0](tensor)
-
-        def unpack(packed: Any) -> Tensor:
-            saved, kept = packed
-            if below is None:
-                observer.check(saved, is_checked=True)
-                return _for_backward(saved) if kept is None else kept
-            tensor = below[1](kept)
-            # Under other hooks PyTorch checks nothing, and only a hook that copied is safe.
-            if storage_of(tensor) is storage_of(saved.tensor):
-                observer.check(saved, is_checked=False)
-            return tensor
-
-        return pack, unpack
-
-    def hold(self, tensor: Tensor) -> Callable[[], Any]:
-        saved = self.observer.save(tensor)
-        saved.function, saved.is_result = "a checkpoint", False
-        return lambda: self.observer.check(saved, is_checked=False)
-
-    def for_recomputation(self) -> Scope:
-        return _Recomputation(self.observer, self.observer.running.within)
-
-
-class _Recomputation(_Observation):
-    """A checkpoint takes what it recomputes past the unpack hooks, so it is checked at the end."""
-
-    def __init__(self, observer: Observer, within: ModuleCall | None) -> None:
-        super().__init__(observer)
-        self.within = within
-        self.handed_on: list[Saved] = []
-
-    def __enter__(self) -> None:
-        running = self.observer.running
-        self.outer, running.within = running.within, self.within
-        super().__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
-        self.observer.running.within = self.outer
-        while self.handed_on:
-            self.observer.check(self.handed_on.pop(), is_checked=False)
-
-    def wrap(self, below: Hooks | None) -> Hooks:
-        pack, unpack = super().wrap(below)
-
-        def noting_pack(tensor: Tensor) -> Any:
-            saved, kept = pack(tensor)
-            if isinstance(kept, Tensor) and storage_of(kept) is storage_of(tensor):
-                self.handed_on.append(saved)
-            return saved, kept
-
-        return noting_pack, unpack
-
-    def for_recomputation(self) -> Scope:
-        return _Recomputation(self.observer, self.within)

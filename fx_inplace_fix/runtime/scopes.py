@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from abc import abstractmethod
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ..core import intercept
 from ..core import torch_private as private
-from .checkpoints import Region
+from .checkpoints import Region, Watcher
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
 
@@ -25,23 +26,16 @@ class _Active(threading.local):
 active = _Active()
 
 
-class Scope:
+class Scope(Watcher):
     """A `with` block that handles every tensor saved in it, on this thread."""
 
     repairs = False
     subject: object = None
     """Scopes with one subject count once, as when a recomputation re-enters an observer."""
 
+    @abstractmethod
     def wrap(self, below: Hooks | None) -> Hooks:
         """This scope's hooks, which hand each tensor on to the hooks `below`."""
-        raise NotImplementedError
-
-    def hold(self, tensor: Tensor) -> Callable[[], Any]:
-        """A check, for later, that `tensor` is as it is now. Recomputation will read it again."""
-        raise NotImplementedError
-
-    def for_recomputation(self) -> Scope:
-        raise NotImplementedError
 
     def __enter__(self) -> Any:
         active.scopes.append(self)
@@ -81,7 +75,8 @@ def _hooks_over(top: Hooks | None) -> Hooks:
     for scope in _in_force():
         hooks = scope.wrap(hooks)
     assert hooks is not None
-    hooks[0].foreign = foreign  # type: ignore[attr-defined]
+    private.never_compile(*hooks)
+    hooks[0].foreign = foreign  # type: ignore[union-attr]
     return hooks
 
 

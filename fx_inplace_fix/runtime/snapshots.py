@@ -45,7 +45,7 @@ def is_short_vector(tensor: Tensor) -> bool:
 
 
 def _is_small_part(tensor: Tensor) -> bool:
-    """A write copies the whole storage: for each row of a table, or a data set for its one batch."""
+    """A write copies the whole storage: for each row of a table, or a data set for one batch."""
     storage = storage_of(tensor)
     if storage is None:
         return False
@@ -105,7 +105,7 @@ class Loan:
             return None
         storage = tensor.untyped_storage()
         reference = cls._open.get(id(storage))
-        loan = reference and reference()
+        loan = reference() if reference else None
         return loan if loan is not None and loan.storage() is storage else Loan(storage)
 
     def __del__(self) -> None:
@@ -138,7 +138,9 @@ class Seal:
             addresses = map(data_address, self.tensors), map(data_address, self.copies)  # type: ignore[arg-type]
             if list(map(version_of, self.tensors)) == self.versions and all(map(eq, *addresses)):
                 return []
-        return [t for t, *was in zip(self.tensors, self.versions, self.copies) if _has_changed(t, *was)]
+        return [
+            t for t, *was in zip(self.tensors, self.versions, self.copies) if _has_changed(t, *was)
+        ]
 
     def __del__(self) -> None:
         self.copies = []  # Before the loans, so that unsharing has nothing to copy.

@@ -38,7 +38,8 @@ class _Wire:
             self._run_version_checks()
 
     def _run_version_checks(self) -> None:
-        seen, pending = set(), [private.running_node()]
+        seen: set[Any] = set()
+        pending = [private.running_node()]
         while pending:
             node = pending.pop()
             if node in seen or node is None or not node.next_functions:

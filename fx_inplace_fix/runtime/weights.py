@@ -78,7 +78,13 @@ class Weights:
 
     def _forget(self, reference: weakref.ref[Tensor]) -> None:
         for key in [key for key, known in self.seen.copy().items() if known is reference]:
-            for table in (self.seen, self.states, self.written_before, self.written_in, self.copies):
+            for table in (
+                self.seen,
+                self.states,
+                self.written_before,
+                self.written_in,
+                self.copies,
+            ):
                 table.pop(key, None)
 
 
@@ -89,7 +95,7 @@ def _state_of(weight: Tensor) -> State:
 def watched_in_place_of(weight: Tensor) -> Tensor | None:
     """For a weight that must not be copied, the tensor whose version tells of a write.
 
-    FSDP frees its gathered weights, and a copy would keep them. A subclass may be packed or sharded.
+    FSDP frees its gathered weights, and a copy would keep them. A subclass may be packed.
     """
     return weight if type(weight) not in PLAIN_TYPES else sharded_original(weight)
 

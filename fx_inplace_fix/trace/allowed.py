@@ -13,8 +13,33 @@ from ..core.places import Owner, owner_of, path_in_torch
 from ..core.torch_private import is_native_function
 
 _BUILTINS = frozenset(
-    "abs all any bin callable chr delattr divmod format getattr hasattr isinstance issubclass iter "
-    "len max min next ord pow repr round setattr sorted sum".split()
+    [
+        "abs",
+        "all",
+        "any",
+        "bin",
+        "callable",
+        "chr",
+        "delattr",
+        "divmod",
+        "format",
+        "getattr",
+        "hasattr",
+        "isinstance",
+        "issubclass",
+        "iter",
+        "len",
+        "max",
+        "min",
+        "next",
+        "ord",
+        "pow",
+        "repr",
+        "round",
+        "setattr",
+        "sorted",
+        "sum",
+    ]
 )
 _MODULES = frozenset({"math", "cmath", "_operator", "_functools", "_abc", "_typing", "_warnings"})
 _OWNERS = (
@@ -54,7 +79,13 @@ _TORCH_FILES = (
 )
 _TORCH_FUNCTIONS = frozenset(
     {"is_tracing", "is_compiling", "is_dynamo_compiling", "is_exporting", "is_in_onnx_export"}
-    | {"is_fx_tracing", "is_fx_symbolic_tracing", "_get_is_fx_tracing", "in_onnx_export", "annotate"}
+    | {
+        "is_fx_tracing",
+        "is_fx_symbolic_tracing",
+        "_get_is_fx_tracing",
+        "in_onnx_export",
+        "annotate",
+    }
 )
 _PYTHON_FILES = frozenset(
     {"typing.py", "enum.py", "functools.py", "contextlib.py", "types.py", "numbers.py"}

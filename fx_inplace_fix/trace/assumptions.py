@@ -17,7 +17,7 @@ from ..core.torch_private import (
     any_autocast_enabled,
 )
 
-Location = tuple[dict[Any, Any], Any]
+Location = tuple[Any, Any]  # A table and a key.
 
 _all_hooks = itemgetter(*FORWARD_HOOKS, *BACKWARD_HOOKS)
 _forward_hooks = itemgetter(*FORWARD_HOOKS)

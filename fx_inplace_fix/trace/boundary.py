@@ -38,7 +38,8 @@ class Inputs:
         bound = signature.bind(call.args, call.kwargs)
         defaults = dict(zip(signature.names, signature.defaults))
         given = {id(value) for value in (*call.args, *call.kwargs.values())}
-        nodes, optional = {}, False
+        nodes: dict[str, fx.Node] = {}
+        optional = False
         for name, value in bound.items():
             is_constant = type(defaults.get(name, self)) in CONSTANTS
             optional = optional or is_constant or id(value) not in given
@@ -87,9 +88,7 @@ class Inputs:
         return self.handles.get(id(value), value)
 
 
-def add_output(
-    recorder: Recorder, output: Any, existed: Callable[[Any], bool]
-) -> list[Value]:
+def add_output(recorder: Recorder, output: Any, existed: Callable[[Any], bool]) -> list[Value]:
     """Ends the graph. Returns the values in the output."""
     graph, values = recorder.graph, []
 

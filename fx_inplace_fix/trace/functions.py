@@ -78,7 +78,9 @@ def record_function(recorder: Recorder, function: Any, args: tuple[Any, ...]) ->
         target = _node_target(function)
         operands = [handles[tensor].value for tensor in tensors_in(args)]
         step = recorder.add_step(target, recorder.graph.call_function(target, arguments), operands)
-        step.differentiable = [handles[a].value for a, n in zip(args, context.needs_input_grad) if n]
+        step.differentiable = [
+            handles[a].value for a, n in zip(args, context.needs_input_grad) if n
+        ]
         step.saves_last, step.variables = True, variables_now(handles)
         return _Summary(recorder, step, inner, context).handles(output, args)
 
@@ -94,7 +96,9 @@ def _erase_after(graph: fx.Graph, last: fx.Node) -> None:
 class _Summary:
     """Says what the steps inside a Function did, in terms of the values outside it."""
 
-    def __init__(self, recorder: Recorder, step: Step, inner: list[Step], context: _Context) -> None:
+    def __init__(
+        self, recorder: Recorder, step: Step, inner: list[Step], context: _Context
+    ) -> None:
         self.recorder, self.step, self.inner = recorder, step, set(inner)
         value_of = {
             name: [recorder.handles[t].value for t in tensors_in(tensors)]
@@ -102,7 +106,7 @@ class _Summary:
         }
         self.dirty = {value.identity for value in value_of["dirty"]}
         self.constant = {value.identity for value in value_of["constant"]}
-        # Autograd checks no tensor that is kept as an attribute, but backward reads it all the same.
+        # Autograd checks no tensor that is kept as an attribute, but backward reads it too.
         kept = [value for name, value in vars(context).items() if name != "declared"]
         saved = value_of["saved"] + [recorder.handles[t].value for t in tensors_in(kept)]
         self.saved = {self._source(value) for value in saved} if step.differentiable else set()

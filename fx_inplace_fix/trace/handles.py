@@ -43,14 +43,18 @@ def is_handle(value: Any) -> bool:
 
 
 class Handles:
-    """New tensors are empty meta tensors with a tag. Those that existed before stand for themselves."""
+    """A new tensor is an empty meta tensor with a tag. An existing one stands for itself."""
 
     def __init__(
-        self, model: nn.Module, graph: fx.Graph, extras: nn.Module, reach: Reach | None
+        self, model: nn.Module, graph: fx.Graph, extras: nn.Module, reach: Reach | None, exact: bool
     ) -> None:
+        """Without `reach`, the trace is lenient, and takes any tensor that it meets."""
+        self.exact, self.lenient = exact, reach is None
         self.graph, self.extras, self.reach = graph, extras, reach
         self.paths = {id(module): path for path, module in model.named_modules()}
-        self.names = {id(t): name for name, t in (*model.named_buffers(), *model.named_parameters())}
+        self.names = {
+            id(t): name for name, t in (*model.named_buffers(), *model.named_parameters())
+        }
         self.on_cpu = all(tensor.is_cpu for tensor in (*model.parameters(), *model.buffers()))
         self.existing: dict[int, Traced] = {}
         self.memories: dict[Any, Value] = {}
@@ -129,7 +133,7 @@ class Handles:
         value = Value(
             self.names.get(id(tensor), str(found[0][1]) if found else "a tensor kept by the model"),
             origin=Origin.PARAMETER if is_parameter(tensor) else Origin.STATE,
-            alias=twin and Alias.DETACHED,
+            alias=Alias.DETACHED if twin else None,
             sources=(twin,) if twin else (),
             nbytes=tensor.nbytes if storage else None,
             leaf=tensor.requires_grad and tensor.is_leaf,

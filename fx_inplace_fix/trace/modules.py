@@ -21,12 +21,6 @@ from .recorder import Recorder
 from .records import Passage, Step, Untraceable, Value
 
 
-def open_backward_hooks(module: nn.Module) -> BackwardHook:
-    """What `nn.Module.__call__` sets up for a module with full backward hooks."""
-    full, before, _ = private.backward_hooks_of(module)
-    return BackwardHook(module, full, before)
-
-
 class Modules:
     def __init__(self, recorder: Recorder, assumptions: Assumptions) -> None:
         self.recorder, self.handles, self.assumptions = recorder, recorder.handles, assumptions
@@ -66,9 +60,9 @@ class Modules:
             name = self.handles.paths.get(id(module), type(module).__name__)
             if non_full or any(state[hooks] for hooks in private.FORWARD_HOOKS):
                 raise Untraceable(f"`{name}` has a hook that may read or write any tensor")
-            if "forward" in state:
-                raise Untraceable(f"`{name}` has a `forward` of its own")
-        is_layer = _is_stock_layer(module)
+        if "forward" in state and self.handles.reach:
+            self.handles.reach.visit(state["forward"], "forward")
+        is_layer = "forward" not in state and _is_stock_layer(module)
         for part in module.modules() if is_layer else [module]:
             self.assumptions.called(part, hooked and part is module)
             for name in (*calls.SWITCHES, "p", "activation") if is_layer else ():
@@ -107,7 +101,7 @@ class Modules:
         with paused():
             path = self.handles.path_of(module)
             owner = self.recorder.graph.create_node("get_attr", path)
-            hooks = self.recorder.graph.call_function(open_backward_hooks, (owner,))
+            hooks = self.recorder.graph.call_function(private.open_backward_hooks, (owner,))
             args = self._pass_through(hooks, "setup_input_hook", args, f"input of {path}")
         output = forward(*args, **kwargs)
         with paused():
@@ -172,7 +166,7 @@ def _is_stock_layer(module: nn.Module) -> bool:
     parts = list(module.modules())
     functions = (v for part in parts for v in vars(part).values() if callable(v))
     return all(
-        _is_stock(part) and not any(vars(part).get(name) for name in ("inplace", *hooks))
+        _is_stock(part) and not any(vars(part).get(name) for name in ("inplace", "forward", *hooks))
         for part in parts[1:]
     ) and all(getattr(function, "__module__", "").startswith("torch.") for function in functions)
 

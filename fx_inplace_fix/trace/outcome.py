@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -13,9 +13,6 @@ from .handles import Example, Handles, Traced
 from .records import Origin, Step, Untraceable, Value
 from .symbols import Pieces
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
-
 Operands = list[tuple[str, Traced]]
 TENSOR = object()  # A result whose value is unknown.
 # Where samples disagree, the alias that allows the least comes first.
@@ -24,9 +21,9 @@ _STRICTEST = Alias.SAME, Alias.PIECE, Alias.VIEW, Alias.ITSELF, Alias.DATA, Alia
 
 class Outcome:
     def __init__(
-        self, recorder: Recorder, step: Step, effects: Effects, operands: Operands, dynamic: bool
+        self, handles: Handles, step: Step, effects: Effects, operands: Operands, dynamic: bool
     ) -> None:
-        self.recorder, self.step, self.effects = recorder, step, effects
+        self.handles, self.step, self.effects = handles, step, effects
         self.operands, self.dynamic = operands, dynamic
         needs = {s for s, t in operands if t.value.requires_grad} if step.grad_enabled else set()
         self.saved = {slot for slot, need in effects.saves if need in needs}
@@ -36,23 +33,23 @@ class Outcome:
         step.writes = self._values(effects.writes)
         step.statistics = self._values(effects.unseen)
 
-    def handles(self, result: Any, arguments: list[Tensor]) -> Any:
+    def returned(self, result: Any, arguments: list[Tensor]) -> Any:
         self.arguments = arguments
         if result is None and self.step.writes:  # Item assignment.
             for target in self.step.writes if self.recorded else ():
                 target.identity.tracked = target.base.tracked = True
             return None
         if "*" in self.effects.returns and (result == "*" or self.dynamic):
-            return Pieces(self.recorder, self.step.node, lambda i: self._piece(result, i))
+            return Pieces(self.step.node, lambda i: self._piece(result, i))
         return self._build(result, self.step.node, RESULT, None)
 
     def into(self, out: Tensor, result: Any) -> Tensor:
-        target = self.recorder.handles[out]
+        target = self.handles[out]
         self.step.out = target.value
         self.step.operands.append(target.value)
         self.step.writes.append(target.value)
         self.step.has_twin = False
-        before = self.recorder.handles.example_of(target)
+        before = self.handles.example_of(target)
         self.step.resizes_out = getattr(before, "shape", None) != getattr(result, "shape", ())
         target.example.dynamic |= self.dynamic
         target.example.tensor = result.detach() if isinstance(result, Tensor) else None
@@ -63,7 +60,7 @@ class Outcome:
         return list(dict.fromkeys(t.value for slot, t in self.operands if slot in slots))
 
     def _piece(self, result: Any, index: int) -> Tensor:
-        node = self.recorder.graph.call_function(operator.getitem, (self.step.node, index))
+        node = self.handles.graph.call_function(operator.getitem, (self.step.node, index))
         return self._build(TENSOR if result == "*" else result[index], node, RESULT, index)
 
     def _build(self, item: Any, node: fx.Node, slot: str, position: int | None) -> Any:
@@ -73,14 +70,14 @@ class Outcome:
             items = [
                 self._build(
                     part,
-                    self.recorder.graph.call_function(operator.getitem, (node, i)),
+                    self.handles.graph.call_function(operator.getitem, (node, i)),
                     f"{RESULT}{i}" if slot == RESULT else slot,
                     i,
                 )
                 for i, part in enumerate(item)
             ]
             return rebuild_sequence(type(item), items)
-        if item is None or self.recorder.lenient:
+        if item is None or self.handles.lenient:
             return item
         raise Untraceable(f"`{self.step.name}` gives a Python value that may depend on data")
 
@@ -88,7 +85,7 @@ class Outcome:
         aliases = [(s, kind) for result, s, kind in self.effects.aliases if covers(result, slot)]
         shared = [(t, kind) for s, kind in aliases for name, t in self.operands if name == s]
         alias = min((Alias(kind) for _, kind in shared), key=_STRICTEST.index, default=None)
-        handles = self.recorder.handles
+        handles = self.handles
         if alias is Alias.SAME:
             target = next(traced for traced, kind in shared if kind == Alias.SAME)
             return self._same(next(a for a in self.arguments if handles[a] is target), node, slot)
@@ -102,13 +99,13 @@ class Outcome:
             alias=alias,
             sources=tuple(dict.fromkeys(traced.value for traced, _ in shared)),
             piece=position if alias is Alias.PIECE else None,
-            nbytes=example.nbytes if self.recorder.exact and _is_dense(example) else None,
+            nbytes=_size_of(example) if self.handles.exact else None,
         )
         self._register(value, slot)
         return handles.new(value, Example(example, self.dynamic))
 
     def _same(self, argument: Tensor, node: fx.Node, slot: str) -> Tensor:
-        handle, value = written_in_place(self.recorder.handles, argument, self.step, node)
+        handle, value = written_in_place(self.handles, argument, self.step, node)
         self._register(value, slot)
         if value.tracked:
             value.identity.tracked = value.base.tracked = True
@@ -145,5 +142,5 @@ def rebuild_sequence(kind: type, items: list[Any]) -> Any:
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
-def _is_dense(example: Tensor | None) -> bool:
-    return example is not None and example.layout is torch.strided
+def _size_of(example: Tensor | None) -> int | None:
+    return example.nbytes if example is not None and example.layout is torch.strided else None

@@ -22,7 +22,20 @@ _FORBIDDEN = {
     "MATCH_SEQUENCE": "it matches on a sequence",
 }
 _MUTATORS = frozenset(
-    "append extend insert pop popitem remove clear sort reverse update setdefault add".split()
+    [
+        "append",
+        "extend",
+        "insert",
+        "pop",
+        "popitem",
+        "remove",
+        "clear",
+        "sort",
+        "reverse",
+        "update",
+        "setdefault",
+        "add",
+    ]
 )
 # These look at every table of a module, which would make each of its tensors an assumption.
 _LOOKUPS = frozenset({"Module.__getattr__", "Module.__setattr__"})

@@ -124,7 +124,7 @@ class Reach:
 
     def _follow(self, table: Any, key: Any, name: str | None = None) -> None:
         if (id(table), key) in self.followed:
-            return
+            return None
         self.followed.add((id(table), key))
         if not isinstance(table, list) and key not in table:
             return self.assumptions.equal.add(table.__contains__, key)

@@ -25,11 +25,11 @@ MAX_STEPS = 100_000
 
 
 class Recorder:
-    def __init__(self, handles: Handles, exact: bool, lenient: bool) -> None:
+    def __init__(self, handles: Handles) -> None:
         self.handles, self.graph = handles, handles.graph
-        self.exact, self.lenient = exact, lenient
+        self.exact, self.lenient = handles.exact, handles.lenient
         self.steps: list[Step] = []
-        self.depends_on_layouts = exact
+        self.depends_on_layouts = self.exact
         self.executed_layers: list[nn.Module] = []
 
     def record(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -50,16 +50,18 @@ class Recorder:
             has_twin = self._twin_keeps_layout(callee, args, given)
         result, effects = self._effects(callee, args, given, operands, known)
 
-        step = self.add_step(callee, self._node(callee, args, kwargs), [t.value for _, t in operands])
+        step = self.add_step(
+            callee, self._node(callee, args, kwargs), [t.value for _, t in operands]
+        )
         step.fixed = [self.handles[tensor].value for tensor in state.values()]
         step.has_twin = has_twin
         dynamic = self._has_dynamic_shape(callee, (args, given), operands, known)
-        outcome = Outcome(self, step, effects, operands, dynamic)
+        outcome = Outcome(self.handles, step, effects, operands, dynamic)
         if out is not None or any(value not in step.fixed for value in step.writes):
             step.variables = variables_now(self.handles)
         if out is not None:
             return outcome.into(out, result)
-        return outcome.handles(result, [*calls.tensors_in([args, given])])
+        return outcome.returned(result, [*calls.tensors_in([args, given])])
 
     def add_step(self, callee: Any, node: fx.Node, operands: list[Value]) -> Step:
         if len(self.steps) >= MAX_STEPS:
@@ -79,7 +81,7 @@ class Recorder:
         example = None
         if self._executable([self.handles[t] for t in calls.tensors_in(args)], args):
             example = function(*self.examples_in(args))
-        return Symbol(self, node, about, example)
+        return Symbol(self.symbol, node, about, example)
 
     def argument(self, value: Any) -> Any:
         """`value` as an argument of a node."""
@@ -168,7 +170,9 @@ class Recorder:
 
     def _trusts_twin(self, known: Any) -> bool:
         # Off the CPU, a fused out-of-place kernel may draw other random numbers.
-        return "no twin" not in known.traits and ("random" not in known.traits or self.handles.on_cpu)
+        return "no twin" not in known.traits and (
+            "random" not in known.traits or self.handles.on_cpu
+        )
 
     def _twin_keeps_layout(self, callee: Any, args: Any, kwargs: Any) -> bool:
         """A graph restores dtype and strides at run time, but a source edit cannot."""
@@ -188,10 +192,13 @@ class Recorder:
             return False
         if known is None or _symbols_in(arguments) or any(t.example.dynamic for _, t in operands):
             return True
-        examples = [(s, t.example.tensor if t.real is None else t.real) for s, t in operands]
+        given = ((slot, traced) for slot, traced in operands if not slot.startswith("."))
+        examples = [(s, t.example.tensor if t.real is None else t.real) for s, t in given]
         others = [example for _, example in examples[1:] if example is not None]
         if (
-            any(slot not in known.operands and e is not None and e.ndim == 0 for slot, e in examples)
+            any(
+                slot not in known.operands and e is not None and e.ndim == 0 for slot, e in examples
+            )
             or any(other.ndim == 0 and not other.is_floating_point() for other in others)
             or ("*" in known.returns and others)
         ):
@@ -225,6 +232,4 @@ def _outline(structure: Any) -> Any:
 
 
 def _symbols_in(value: Any) -> list[Symbol]:
-    found: list[Symbol] = []
-    calls.map_leaves(lambda leaf: isinstance(leaf, Symbol) and found.append(leaf), value)
-    return found
+    return [leaf for leaf in calls.leaves_in(value) if isinstance(leaf, Symbol)]

@@ -126,7 +126,9 @@ class Step:
     def records_writes(self) -> bool:
         """An embedding's `max_norm`, for one, writes under a `no_grad` of its own."""
         passes = Alias.SAME, Alias.PASSED
-        hands_back = any(v.alias in passes and v.sources[:1] == (*self.writes[:1],) for v in self.results)
+        hands_back = any(
+            v.alias in passes and v.sources[:1] == (*self.writes[:1],) for v in self.results
+        )
         return self.grad_enabled and (hands_back or not self.results)
 
     def __repr__(self) -> str:

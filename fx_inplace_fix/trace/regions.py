@@ -56,7 +56,9 @@ class Regions:
 
 def regions_in(graph: fx.Graph) -> set[str] | None:
     """The devices that `graph` has autocast regions for, or None if it has no region at all."""
-    starts = [node for node in graph.nodes if node.target in (stop_gradients, private.enter_autocast)]
+    starts = [
+        node for node in graph.nodes if node.target in (stop_gradients, private.enter_autocast)
+    ]
     return {str(node.args[0]) for node in starts if node.args} if starts else None
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins, during a trace, for functions that would misread a symbol or hide an attribute read."""
+"""Stand-ins, during a trace, for functions that would misread a symbol or hide a read."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from ..core.intercept import Handler, Interception
+from .handles import is_handle
 from .purity import paused
 from .reach import Reach
-from .handles import is_handle
 from .records import Untraceable
 from .symbols import Symbol
 

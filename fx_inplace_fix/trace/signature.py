@@ -93,7 +93,7 @@ def outline(value: Any, exact: bool, tensors: list[Tensor]) -> Any:
             return "unusual tensor"
         if torch.compiler.is_compiling():  # Inputs are fake tensors there.
             kind = Tensor
-        return (kind, *layout_of(value)) if exact else kind
+        return (kind, value.is_leaf, *layout_of(value)) if exact else kind
     if kind in CONSTANTS:
         return kind, value
     if isinstance(value, list | tuple):

@@ -6,15 +6,14 @@ import dis
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
 from .purity import paused
 from .records import Untraceable
 
-if TYPE_CHECKING:
-    from .recorder import Recorder
+Record = Callable[[Any, tuple[Any, ...], str], "Symbol"]
 
 
 def expect_length(items: Any, length: int) -> Any:
@@ -27,12 +26,12 @@ def expect_length(items: Any, length: int) -> Any:
 class Symbol:
     """Records arithmetic on itself, and stops the trace where Python needs its value."""
 
-    def __init__(self, recorder: Recorder, node: fx.Node, about: str, example: Any = None) -> None:
-        self.recorder, self.node, self.about, self.example = recorder, node, about, example
+    def __init__(self, record: Record, node: fx.Node, about: str, example: Any = None) -> None:
+        self.record, self.node, self.about, self.example = record, node, about, example
 
     def derive(self, function: Callable[..., Any], *args: Any) -> Symbol:
         with paused():
-            return self.recorder.symbol(function, args, self.about)
+            return self.record(function, args, self.about)
 
     def force(self, *_: Any) -> NoReturn:
         raise Untraceable(f"Python code needs {self.about}")
@@ -41,7 +40,7 @@ class Symbol:
     __str__ = __repr__ = __contains__ = force
 
     def __format__(self, spec: str) -> str:
-        # The message of a `torch._assert` decides nothing.
+        # The message of a traced assertion decides nothing.
         return "?" if "_assert" in sys._getframe(1).f_code.co_names else self.force()
 
     def __getitem__(self, index: Any) -> Any:
@@ -66,20 +65,21 @@ class Symbol:
         raise Untraceable("a traced size is used outside the trace")
 
 
+def _check_length(function: Any, args: tuple[Any, ...], about: str) -> Symbol:
+    pieces = args[0]
+    if function is not expect_length:
+        raise Untraceable(f"Python code needs {about}")
+    pieces.node.graph.call_function(function, (pieces.node, args[1]))
+    return pieces
+
+
 class Pieces(Symbol):
     """The outputs of `split`, `chunk` or `unbind`, whose number only a real call knows."""
 
-    def __init__(self, recorder: Recorder, node: fx.Node, make: Callable[[int], Tensor]) -> None:
-        super().__init__(recorder, node, "the number of pieces of a split tensor")
+    def __init__(self, node: fx.Node, make: Callable[[int], Tensor]) -> None:
+        super().__init__(_check_length, node, "the number of pieces of a split tensor")
         self.make = make
         self.made: dict[int, Tensor] = {}
-
-    def derive(self, function: Callable[..., Any], *args: Any) -> Symbol:
-        if function is not expect_length:
-            self.force()
-        with paused():
-            node = self.recorder.graph.call_function(function, (self.node, args[1]))
-        return Symbol(self.recorder, node, self.about)
 
     def __getitem__(self, index: Any) -> Tensor:
         if type(index) is not int:
@@ -99,9 +99,9 @@ def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]
     return method
 
 
-for _name in "add sub mul truediv floordiv mod pow and or xor".split():
+for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]:
     setattr(Symbol, f"__{_name}__", _binary(getattr(operator, f"__{_name}__"), reflected=False))
     setattr(Symbol, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), reflected=True))
-for _name in "eq ne lt le gt ge".split():
+for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
     setattr(Symbol, f"__{_name}__", _binary(getattr(operator, _name), reflected=False))
-Symbol.__neg__ = lambda self: self.derive(operator.neg, self)  # type: ignore[attr-defined]
+Symbol.__neg__ = lambda self: self.derive(operator.neg, self)  # type: ignore[operator]

@@ -6,6 +6,7 @@ import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
@@ -34,16 +35,48 @@ from .regions import AUTOCAST_ENTER, AUTOCAST_EXIT, Regions
 from .shims import FUNCTION_SHIMS, builtin_shims
 from .signature import Call, Signature
 
-_SHAPE = frozenset("shape size dim ndim ndimension numel nelement __len__ stride".split())
+_SHAPE = frozenset(
+    ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"]
+)
 _KIND = frozenset(
-    "dtype device is_cuda is_cpu is_meta is_mps is_floating_point is_complex element_size itemsize "
-    "get_device is_contiguous is_nested is_sparse layout".split()
+    [
+        "dtype",
+        "device",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_mps",
+        "is_floating_point",
+        "is_complex",
+        "element_size",
+        "itemsize",
+        "get_device",
+        "is_contiguous",
+        "is_nested",
+        "is_sparse",
+        "layout",
+    ]
 )
 # These hand a tensor, or its history, to code that a graph does not contain.
-_ESCAPES = frozenset("backward grad register_hook retain_grad grad_fn detach_ share_memory_".split())
+_ESCAPES = frozenset(
+    ["backward", "grad", "register_hook", "retain_grad", "grad_fn", "detach_", "share_memory_"]
+)
 _READS_VALUES = frozenset(
-    "__bool__ __int__ __float__ __index__ __contains__ __repr__ __format__ __array__ tolist numpy "
-    "equal allclose is_nonzero".split()
+    [
+        "__bool__",
+        "__int__",
+        "__float__",
+        "__index__",
+        "__contains__",
+        "__repr__",
+        "__format__",
+        "__array__",
+        "tolist",
+        "numpy",
+        "equal",
+        "allclose",
+        "is_nonzero",
+    ]
 )
 
 
@@ -62,7 +95,12 @@ def trace(
     A `lenient` trace records whatever one run does, side effects and all. It belongs in a sandbox,
     and never stands in for the forward.
     """
-    with collection_paused(), same_random_stream(), torch.inference_mode(False), torch.enable_grad():
+    with (
+        collection_paused(),
+        same_random_stream(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
         return Tracer(model, extras, exact, lenient).run(model, forward, call)
 
 
@@ -85,8 +123,8 @@ class Tracer(TorchFunctionMode):
         self.assumptions = Assumptions()
         self.reach = Reach(self.assumptions, _rebound_apply)
         self.purity = Purity(self.reach, builtin_shims(self.reach))
-        self.handles = Handles(model, fx.Graph(), extras, None if lenient else self.reach)
-        self.recorder = Recorder(self.handles, exact, lenient)
+        self.handles = Handles(model, fx.Graph(), extras, None if lenient else self.reach, exact)
+        self.recorder = Recorder(self.handles)
         self.modules = Modules(self.recorder, self.assumptions)
         self.regions = Regions(self.handles.graph)
         self.has_symbolic_kind = False
@@ -162,7 +200,7 @@ class Tracer(TorchFunctionMode):
             if self.recorder.depends_on_layouts and traced in self.handles.consumed:
                 self.assumptions.layout_at(locations[0])
         if self.recorder.depends_on_layouts:
-            for layer in {part for l in self.recorder.executed_layers for part in l.modules()}:
+            for layer in nn.ModuleList(self.recorder.executed_layers).modules():
                 for name in vars(layer):
                     if not name.startswith("_"):
                         self.assumptions.identical.add(vars(layer).get, name)
@@ -275,10 +313,10 @@ def _is_operator(function: Any) -> bool:
 
 def _rebound_apply(value: Any) -> Callable[..., Any] | None:
     """`sign = Sign.apply` was bound before the interception, and would go unseen."""
-    owner = getattr(value, "__self__", None) if callable(value) else None
-    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
-        if value.__name__ == "apply":
-            return lambda *args, **kwargs: owner.apply(*args, **kwargs)
+    owner: Any = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else None
+    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    if is_function and value.__name__ == "apply":
+        return lambda *args, **kwargs: owner.apply(*args, **kwargs)
     return None
 
 

@@ -38,7 +38,11 @@ def _contents(value: Any, depth: int) -> Iterator[Any]:
     kind = type(value)
     if issubclass(kind, Tensor):
         yield value
-    elif depth and not issubclass(kind, nn.Module | type) and not kind.__module__.startswith("fx_inplace_fix"):
+    elif (
+        depth
+        and not issubclass(kind, nn.Module | type)
+        and not kind.__module__.startswith("fx_inplace_fix")
+    ):
         items = value if issubclass(kind, list | tuple | dict) else getattr(value, "__dict__", ())
         for item in islice(items.values() if isinstance(items, dict) else items, _MOST + 1):
             yield from _contents(item, depth - 1)

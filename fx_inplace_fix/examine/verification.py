@@ -11,17 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .core import torch_private as private
-from .core.errors import UsageError, VerificationError, is_refusal
-from .core.models import as_module
-from .core.tensors import exact_copy, same_values
-from .dropin.module import original_of
-from .effects.calls import map_tensors
+from ..core import torch_private as private
+from ..core.errors import UsageError, VerificationError, is_refusal
+from ..core.models import as_module
+from ..core.tensors import exact_copy, same_values
+from ..dropin.module import original_of
+from ..effects.calls import map_tensors
+from ..trace.signature import CONSTANTS, Call
 from .oracle import clone_on_save, refusals_avoided
-from .trace.signature import CONSTANTS, Call
 from .trial import examples_of, misfit_explained, tensors_of, trial
 
-_TOLERANCE = {torch.float64: 1e-8, torch.complex128: 1e-8, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+_TOLERANCE = {
+    torch.float64: 1e-8,
+    torch.complex128: 1e-8,
+    torch.float16: 1e-2,
+    torch.bfloat16: 5e-2,
+}
 
 
 @dataclass
@@ -32,11 +37,14 @@ class _Run:
 
 
 def verify(
-    model: Any, fixed: Any, example_inputs: Any = None, example_kwargs: Mapping[str, Any] | None = None
+    model: Any,
+    fixed: Any,
+    example_inputs: Any = None,
+    example_kwargs: Mapping[str, Any] | None = None,
 ) -> None:
     """Raises `VerificationError` unless `fixed` has the forward of `model`, and its true gradient.
 
-    Both run in their present mode, on copies. State, gradients and the random stream stay as they are.
+    Both run in their present mode, on copies: state, gradients and the random stream stay.
     """
     model, fixed = as_module(original_of(model)), as_module(fixed)
     examples = examples_of(model, example_inputs, example_kwargs)
@@ -52,7 +60,9 @@ def verify(
     try:
         actual = _run(fixed, examples, nullcontext)
     except Exception as error:
-        raise VerificationError(f"The fixed model raises {type(error).__name__}: {error}") from error
+        raise VerificationError(
+            f"The fixed model raises {type(error).__name__}: {error}"
+        ) from error
     _compare(actual.forward, expected.forward, "differs from the original's")
     if oracle is None:
         try:
@@ -82,7 +92,9 @@ def _run(
         outputs = tensors_of(output)
         seen = {
             "the output's type": type(output).__name__,
-            "the output's plain values": [v for v in private.tree_leaves(output) if type(v) in CONSTANTS],
+            "the output's plain values": [
+                v for v in private.tree_leaves(output) if type(v) in CONSTANTS
+            ],
             **{f"output {position}": tensor for position, tensor in enumerate(outputs)},
             **{f"argument {i}": t for i, t in arguments.items() if id(t) not in passed},
             **{f"`{name}`": buffer for name, buffer in model.named_buffers()},
@@ -94,14 +106,16 @@ def _run(
         weights = [torch.randn(output.shape, generator=generator) for output in outputs]
         pairs = [(o, w.to(o)) for o, w in zip(outputs, weights) if o.requires_grad]
         if pairs:
-            torch.autograd.backward(*zip(*pairs))
+            torch.autograd.backward([o for o, _ in pairs], [weight for _, weight in pairs])
         for name, leaf in (leaves | parameters).items():
             gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
             run.gradients[f"the gradient of {name}"] = gradient
         return run
 
 
-def _compare(actual: dict[str, Any], expected: dict[str, Any], fault: str, share_scale: bool = False) -> None:
+def _compare(
+    actual: dict[str, Any], expected: dict[str, Any], fault: str, share_scale: bool = False
+) -> None:
     # A gradient that is zero but for rounding has no scale of its own.
     floor = max(map(_scale, expected.values()), default=0) / 100 if share_scale else 0
     for name in expected | actual:

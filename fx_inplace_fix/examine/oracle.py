@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from .core import intercept
-from .core.tensors import is_filled_later
-from .core.torch_private import base_of
-from .effects.calls import map_tensors, short_name
-from .effects.writes import SPLITS
+from ..core import intercept
+from ..core.tensors import is_filled_later
+from ..core.torch_private import base_of
+from ..effects.calls import map_tensors, short_name
+from ..effects.writes import SPLITS
 
 _HOOKS = (lambda t: t if is_filled_later(t) else t.clone()), lambda copy: copy
 
@@ -59,7 +59,7 @@ def clone_on_save(copy_views: bool = False) -> Iterator[None]:
 
 @contextmanager
 def refusals_avoided() -> Iterator[None]:
-    """Also makes no tensor that refuses a write. Its copies may change the forward, so check that."""
+    """Also makes no tensor that refuses a write. Its copies may change the forward."""
     with clone_on_save(copy_views=True), _Writable():
         yield
 
@@ -73,12 +73,18 @@ class _Writable(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = dict(kwargs or {}), short_name(function)
-        if name in ("requires_grad_", "requires_grad =") and all(args[1:]) and not args[0].requires_grad:
+        if (
+            name in ("requires_grad_", "requires_grad =")
+            and all(args[1:])
+            and not args[0].requires_grad
+        ):
             return args[0].add_(torch.zeros((), requires_grad=True))
         out = kwargs.pop("out", None)
         result = function(*args, **kwargs)
         if out is not None:
             return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
         if name in SPLITS:
-            return tuple(args[0].as_strided(p.shape, p.stride(), p.storage_offset()) for p in result)
+            return tuple(
+                args[0].as_strided(p.shape, p.stride(), p.storage_offset()) for p in result
+            )
         return result.clone() if kwargs.get("requires_grad") else result

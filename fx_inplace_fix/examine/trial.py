@@ -10,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .core.errors import InplaceError, UsageError
-from .core.hazard import Hazard
-from .core.models import forward_of
-from .core.places import call_model
-from .core.state import Copies, reachable, sandbox
-from .core.torch_private import tree_map_only
-from .effects.calls import map_tensors
-from .runtime.observer import Observer
-from .runtime.mender import Mender
-from .trace.signature import Call, Signature
+from ..core.errors import InplaceError, UsageError
+from ..core.hazard import Hazard
+from ..core.models import forward_of
+from ..core.places import call_model
+from ..core.state import Copies, reachable, sandbox
+from ..core.torch_private import tree_map_only
+from ..effects.calls import map_tensors
+from ..runtime.mender import Mender
+from ..runtime.observation import Observation
+from ..runtime.observer import Observer
+from ..trace.signature import Call, Signature
 
 
 def examples_of(model: nn.Module, inputs: Any, kwargs: Any) -> Call | None:
@@ -48,11 +49,11 @@ def examples_of(model: nn.Module, inputs: Any, kwargs: Any) -> Call | None:
 
 
 @contextmanager
-def trial(model: nn.Module, examples: Call, *others: Any) -> Iterator[Call]:
+def trial(model: nn.Module, examples: Call) -> Iterator[Call]:
     """Gives copies of the examples. Whatever the block does to the model is undone."""
-    with sandbox(model, examples.args, dict(examples.kwargs), *others) as copies:
-        with warnings.catch_warnings(action="ignore"):
-            yield Call(*map_tensors(copies, (examples.args, dict(examples.kwargs))))
+    arguments = examples.args, dict(examples.kwargs)
+    with sandbox(model, arguments) as copies, warnings.catch_warnings(action="ignore"):
+        yield Call(*map_tensors(copies, arguments))
 
 
 def check_fit(model: nn.Module, examples: Call) -> None:
@@ -83,7 +84,7 @@ def observe(model: nn.Module, examples: Call) -> list[Hazard]:
     observer = Observer(raises=False)
     with trial(model, examples) as first, suppress(InplaceError):
         second = Call(*tree_map_only(Tensor, Copies(), (first.args, first.kwargs)))
-        with Mender(observer.refused), observer.observing():
+        with Mender(observer.refused), Observation(observer):
             with misfit_explained():
                 outputs = tensors_of(call_model(model, *first.args, **first.kwargs))
             with suppress(Exception):  # Some models cannot be called twice on one cache.

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
+import torch
 from torch import nn
 
-from .core.errors import UsageError
-from .core.hazard import Hazard, Obstacle, merged
-from .core.models import forward_of
-from .pipeline import Analysis, analyse, analyse_model, analyse_modes, in_mode
-from .report.report import Report
-from .trace.signature import Call, Signature
-from .trace.tracer import collection_paused
+from ..core.errors import UsageError
+from ..core.hazard import Hazard, Obstacle, merged
+from ..core.models import forward_of
+from ..pipeline import Analysis, analyse, analyse_model, analyse_modes, in_mode
+from ..report.report import Report
+from ..trace.signature import Call, Signature
+from ..trace.tracer import collection_paused
 from .trial import observe, trial
 
 
@@ -33,10 +34,14 @@ def report_on(model: nn.Module, examples: Call | None, built_in: str | None) -> 
         complete = all(analysis.trace.complete for analysis in own)
         traces += [] if complete else list(_parts_of(model))
         hazards = [hazard for analysis in traces for hazard in analysis.hazards.values()]
-        return Report(merged(hazards), tiers, graphs, lambda: traces, built_in, complete, has_examples=False)
+        return Report(
+            merged(hazards), tiers, graphs, lambda: traces, built_in, complete, has_examples=False
+        )
 
     hazards = [hazard for analysis in own for hazard in _hazards_of(model, analysis, own[0])]
-    return Report(merged(hazards), tiers, graphs, lambda: [_recorded(model, a) for a in own], built_in)
+    return Report(
+        merged(hazards), tiers, graphs, lambda: [_recorded(model, a) for a in own], built_in
+    )
 
 
 def _hazards_of(model: nn.Module, analysis: Analysis, present: Analysis) -> list[Hazard]:
@@ -51,6 +56,12 @@ def _hazards_of(model: nn.Module, analysis: Analysis, present: Analysis) -> list
 def _recorded(model: nn.Module, analysis: Analysis) -> Analysis:
     """The record of one run on the examples, which any forward has, traceable or not."""
     with in_mode(model, analysis.flags), trial(model, analysis.call) as call:
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            with (
+                torch.no_grad(),
+                suppress(Exception),
+            ):  # The record will say what failed.
+                model(*call.args, **call.kwargs)
         return analyse(model, call, nn.Module(), exact=True, lenient=True)
 
 

@@ -1,0 +1,124 @@
+"""Edits that take a write out of place: `x = x + y`, `.div(n)`, `inplace=False`."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from ..core.hazard import Cause
+from ..dataflow.hazards import Conflict
+from ..pipeline import Analysis
+from ..trace.records import Step
+from . import syntax
+from .lines import Lines
+from .source import CannotPatch, Edit, Source
+
+_CASTS = frozenset({"to", "type", "double", "half", "bfloat16", "float", "long", "int"})
+
+
+def out_of_place(lines: Lines, step: Step) -> list[Edit]:
+    if syntax.is_layer(step):
+        flag = lines.constructors.flag_of(step.callee)
+        if flag and lines.once(_all_may_leave_place, flag, type(step.callee)):
+            return [flag[0].replace(flag[1], "False")]
+        if step.passage is not None or step.hooked:
+            raise CannotPatch(
+                "another use of this layer needs its write"
+                if flag
+                else "the line that makes this layer was not found"
+            )
+    return lines.once(_line_out_of_place, step.place)
+
+
+def _all_may_leave_place(lines: Lines, flag: Any, kind: type) -> bool:
+    writers = (s for s in lines.analysis_of if type(s.callee) is kind and s.writes)
+    return all(
+        lines.holders(step) == []
+        for step in writers
+        if lines.constructors.flag_of(step.callee) in (flag, None)
+    )
+
+
+def _line_out_of_place(lines: Lines, place: Any) -> list[Edit]:
+    source, node = lines.sources.at(place)
+    steps = [step for step in lines.at_place[place] if step.writes]
+    step = steps[0]
+    if not all(syntax.is_own_call(s, node) and s.name == step.name for s in steps):
+        raise CannotPatch("the line serves different ops")
+    pairs = syntax.operands_by_expression(step, node)
+    target = next((expression for expression, value in pairs if value in step.writes), None)
+    name = getattr(target, "id", None)
+    holders = [lines.holders(s) for s in steps]
+    if target is None or None in holders or (name and syntax.may_be_shared(source, node, name)):
+        raise CannotPatch("other code reads the written tensor afterwards")
+    has_twin = all(_has_plain_twin(lines, s) for s in steps) and not syntax.is_layer(step)
+    statement = node if isinstance(node, ast.stmt) else source.parents[node]
+    if not any(holders):  # Code goes on with the op's result alone.
+        if has_twin:
+            return _without_write(source, node, step)
+        if isinstance(node, ast.Call):
+            return syntax.cloned(source, target)
+    elif not all(_is_only(name, found) for found in holders):
+        raise CannotPatch("other code reads the written tensor afterwards")
+    elif has_twin and isinstance(statement, ast.Expr):
+        return [*source.around(statement, f"{name} = ", ""), *_without_write(source, node, step)]
+    if name is None or not isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign):
+        raise CannotPatch("the write is a part of a larger expression")
+    for step in steps:
+        _check_clone_before(lines, statement, step, is_in_loop=len(steps) > len(lines.analyses))
+    return [source.before_statement(statement, f"{name} = {name}.clone()")]
+
+
+def _check_clone_before(lines: Lines, statement: Any, step: Step, is_in_loop: bool) -> None:
+    findings = lines.findings_of[step]
+    savers = [f.save.step.place for f in findings if isinstance(f, Conflict)]
+    span = range(statement.lineno, statement.end_lineno + 1)
+    if any(p and step.place and p.file == step.place.file and p.line in span for p in savers):
+        raise CannotPatch("the statement saves the tensor that it writes")
+    if is_in_loop and any(getattr(finding, "cause", None) is Cause.LEAF for finding in findings):
+        raise CannotPatch("the leaf would be copied in each turn of a loop")
+
+
+def _is_only(name: str | None, holders: Any) -> bool:
+    """Whether the write is seen through a local variable `name`, and in no other way."""
+    code = holders[0].instruction[0] if holders else None
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
+    return name not in parameters and all(
+        (v.name, v.depth, v.is_tensor) == (name, 0, True) for v in holders
+    )
+
+
+def _has_plain_twin(lines: Lines, step: Step) -> bool:
+    """Source has no `like(...)`, so the twin must give the same dtype by itlines."""
+    analysis = lines.analysis_of[step]
+    is_certain = analysis.exact or len(step.operands) == 1
+    return step.has_twin and (is_certain or not lines.once(_mixes_dtypes, analysis))
+
+
+def _mixes_dtypes(lines: Lines, analysis: Analysis) -> bool:
+    model = analysis.model
+    tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
+    return (
+        len({tensor.dtype for tensor in tensors}) > 1
+        or any(step.name in _CASTS or "dtype" in step.node.kwargs for step in analysis.trace.steps)
+        or any("autocast" in node.name for node in analysis.trace.graph.nodes)
+    )
+
+
+def _without_write(source: Source, node: Any, step: Step) -> list[Edit]:
+    if isinstance(node, ast.AugAssign):
+        if any(isinstance(part, ast.Call) for part in ast.walk(node.target)):
+            raise CannotPatch("the assignment's target would be evaluated twice")
+        between = source.text[source.end(node.target) : source.start(node.value)]
+        symbol = between.partition("=")[0].strip(" \t\\\r\n)")
+        start = source.end(node.target) + between.index(symbol)
+        swap = Edit(
+            source, start, start + len(symbol) + 1, f"= {source.segment(node.target)} {symbol}"
+        )
+        probe = ast.unparse(ast.BinOp(ast.Name("_"), node.op, node.value))
+        needs_brackets = probe != f"_ {symbol} {ast.unparse(node.value)}" and "(" not in between
+        return [swap, *(source.around(node.value, "(", ")") if needs_brackets else ())]
+    flag = syntax.arguments_of(step, node).get("inplace")
+    if isinstance(flag, ast.expr):
+        return [source.replace(flag, "False")]
+    return [syntax.renamed(source, node, step.name.removesuffix("_"))]

@@ -1,0 +1,182 @@
+import json
+import sys
+
+import pytest
+from click.testing import CliRunner
+from helpers import run_python
+
+from fx_inplace_fix.cli.main import main
+
+MODELS = """\
+from torch import nn
+
+print("loading")
+
+
+class Net(nn.Module):
+    def __init__(self, width, broken=True):
+        super().__init__()
+        self.embed, self.broken = nn.Embedding(2, width), broken
+
+    def forward(self, ids, scale=None):
+        out = self.embed(ids).tanh()
+        if self.broken:
+            out *= 2
+        return out
+
+
+def build():
+    return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.ReLU(inplace=True))
+
+
+def loss(scores):
+    return scores.exp().sub_(1)
+
+
+instance = Net(3)
+"""
+SCRIPT = """\
+import sys
+
+import torch
+
+print(__name__, sys.argv)
+x = torch.ones(2, requires_grad=True)
+y = x.exp()
+if "--broken" in sys.argv:
+    y += 1
+y.sum().backward()
+print(x.grad)
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def tool(tmp_path, monkeypatch):
+    """Runs a command in this process, in a folder with models."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "nets.py").write_text(MODELS)
+    (tmp_path / "failing.py").write_text("import torch\nimport no_such_package\n")
+    (tmp_path / "train.py").write_text(SCRIPT)
+
+    def invoke(line):
+        try:
+            return CliRunner().invoke(main, line.split(), catch_exceptions=False)
+        finally:
+            for name in [
+                name for name in sys.modules if name.partition(".")[0] in ("nets", "pkg", "train")
+            ]:
+                del sys.modules[name]
+
+    return invoke
+
+
+@pytest.mark.parametrize(
+    ("target", "status"),
+    [
+        ("nets.py:Net -a 4", 1),
+        ("nets.py:Net -a width=4 -a broken=False", 0),
+        ("nets:Net -a 4 -i 2x3:int64 -i scale=1:float64:grad", 1),
+        ("nets.py:build", 1),
+        ("nets.py:instance --eval", 1),
+        ("nets.py:loss -i 3:grad", 1),
+        ("torch.nn:Linear -a 2 -a 2 -i 2", 0),
+    ],
+)
+def test_check(tool, target, status):
+    result = tool(f"check {target} --format json")
+    assert result.exit_code == status == len(json.loads(result.stdout)["hazards"])
+
+
+def test_each_format_and_the_diff(tool):
+    assert "^^^^^^^^ written here" in tool("check nets.py:instance").stdout
+    assert tool("check nets.py:instance --format github").stdout.startswith(
+        "::error file=nets.py,line=14"
+    )
+    assert tool("check nets.py:instance --format html").stdout.startswith("<!doctype html>")
+    assert "target=mul]" in tool("diff nets.py:instance").stdout
+    clean = tool("diff nets.py:Net -a 4 -a False")
+    assert (clean.exit_code, clean.stdout) == (0, "") and "nothing to repair" in clean.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("check nets.py", "Write `file.py:Name`"),
+        ("check absent.py:Net", "There is no file `absent.py`"),
+        ("check absent.module:Net", "No module named 'absent'"),
+        ("check nets.py:Nett", "Did you mean `Net`?"),
+        ("check failing.py:Net", "failed at failing.py:2: ModuleNotFoundError"),
+        ("check train.py:Net", "__main__"),
+        ("check nets.py:Net", "--arg NAME=VALUE"),
+        ("check nets.py:instance -a 3", "does not take these"),
+        ("check nets.py:nn", "not callable"),
+        ("check nets.py:build -i 2by4", "Write a shape"),
+        ("check nets.py:build -i 2x4:float31", "Write a shape"),
+        ("check nets.py:build -i 2x4:int64:grad", "cannot be made"),
+        ("check nets.py:build -i 2x5", "fails on the example inputs"),
+        ("run absent.py", "There is no file"),
+        ("run -m absent", "There is no module"),
+    ],
+)
+def test_misuse_gets_one_message(tool, line, message):
+    result = tool(line)
+    assert result.exit_code == 2 and message in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.parametrize(
+    "target", ["nets.py:build -i 2x4", "nets.py:build", "nets:Net -a 4 -i 3:long"]
+)
+def test_fix_prints_then_writes_then_has_nothing_left(tool, target, tmp_path):
+    shown = tool(f"fix {target}")
+    assert shown.exit_code == 1 and shown.stdout.startswith("--- a/nets.py\n")
+    assert (tmp_path / "nets.py").read_text() == MODELS
+    written = tool(f"fix {target} --write")
+    assert written.exit_code == 0 and "Patched nets.py" in written.stderr
+    again = tool(f"fix {target} --write")
+    assert (again.exit_code, again.stdout) == (0, "")
+
+
+def test_fix_patches_a_file_that_the_target_imports(tool, tmp_path):
+    (tmp_path / "pkg").mkdir()
+    (tmp_path / "pkg/__init__.py").touch()
+    (tmp_path / "pkg/parts.py").write_text(MODELS)
+    (tmp_path / "pkg/top.py").write_text("from .parts import Net\n")
+    assert tool("fix pkg/top.py:Net -a 4 -i 3:long --write").exit_code == 0
+    assert "out = out * 2" in (tmp_path / "pkg/parts.py").read_text()
+
+
+def test_fix_writes_nothing_if_the_patched_copy_differs(tool, tmp_path):
+    reads_own_code = "return out * len(self.forward.__code__.co_names[3])"
+    before = MODELS.replace("out *= 2", "out.mul_(2)").replace("return out", reads_own_code)
+    (tmp_path / "nets.py").write_text(before)
+    result = tool("fix nets.py:Net -a 4 -i 3:long --write")
+    assert result.exit_code == 1 and "Output 0 differs" in result.stderr
+    assert (tmp_path / "nets.py").read_text() == before
+
+
+def test_help_does_not_import_torch():
+    result = run_python("-X", "importtime", "-m", "fx_inplace_fix", "check", "--help")
+    assert result.returncode == 0 and "TARGET" in result.stdout and " torch" not in result.stderr
+
+
+@pytest.mark.parametrize("script", [["train.py"], ["-m", "train"]])
+def test_run_keeps_argv_main_and_the_exit_status(tool, script, tmp_path):
+    result = run_python("-m", "fx_inplace_fix", "run", *script, "--format", "-m", cwd=tmp_path)
+    plain = run_python(*script, "--format", "-m", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (7, plain.stdout)
+
+
+def test_run_reports_and_repairs(tool, tmp_path):
+    command = "-m", "fx_inplace_fix", "run"
+    found = run_python(*command, "--format", "json", "train.py", "--broken", cwd=tmp_path)
+    assert (
+        found.returncode == 1
+        and "__main__" in found.stderr
+        and "fx_inplace_fix/" not in found.stderr
+    )
+    assert json.loads(found.stdout)["hazards"][0]["written_at"]["line"] == 9
+    repaired = run_python(*command, "--repair", "train.py", "--broken", cwd=tmp_path)
+    assert repaired.returncode == 7 and "tensor([2.7183, 2.7183])" in repaired.stdout

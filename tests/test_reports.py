@@ -1,0 +1,153 @@
+import json
+import sys
+from html.parser import HTMLParser
+
+import pytest
+import torch
+from helpers import Residual, batch, net
+from programs import load
+from rich.console import Console
+from torch import nn
+
+from fx_inplace_fix import analyze, diagnose
+from fx_inplace_fix.report.picture import pictures_of
+
+SOURCE = """\
+from torch import nn
+
+
+class Model(nn.Module):
+    def forward(self, x):
+        größe = "幅"; out = x.exp()
+        out += 1
+        return out
+"""
+EXPECTED = """\
+error[overwritten]: `add_` overwrites a tensor that `exp` saved for backward
+ --> a,b.py:6:28
+6 |         größe = "幅"; out = x.exp()
+  |                             ------- saved here
+ --> a,b.py:7:9
+7 |         out += 1
+  |         ^^^^^^^^ written here
+  = tensor: result of exp
+  = help: Rewrite this op out of place (`x = x + y`, `inplace=False`), or clone the tensor before
+          the write. `make_autograd_safe(model)` does this without an edit.
+
+Found 1 hazard.
+Tier: graph."""
+
+
+@pytest.fixture
+def report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    path = tmp_path / "a,b.py"
+    path.write_text(SOURCE, encoding="utf-8")
+    return analyze(load(path), batch().requires_grad_())
+
+
+def test_text(report):
+    assert str(report) == EXPECTED
+
+
+def test_json(report):
+    document = json.loads(report.to_json())
+    (hazard,) = document["hazards"]
+    assert (document["schema_version"], document["tier"]) == (1, "graph")
+    assert (hazard["kind"], hazard["cause"], hazard["writer"]) == (
+        "overwritten",
+        "inplace-op",
+        "add_",
+    )
+    assert (hazard["saved_at"]["line"], hazard["saved_at"]["column"]) == (6, 28)
+
+
+def test_github(report):
+    (line,) = report.to_github().splitlines()
+    assert line.startswith("::error file=a%2Cb.py,line=7,col=9,title=") and "%0Asaved at" in line
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self.links = [], "", []
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.mark.parametrize("name", ["<script>", "[bold]", "a&amp;b\\n", 'x"y', "%0A::error"])
+def test_a_layers_name_stays_text_everywhere(name):
+    model = nn.Sequential()
+    model.add_module(name, nn.Tanh())
+    model.append(nn.ReLU(inplace=True))
+    report = analyze(model)
+    console = Console(force_terminal=True, width=200, record=True)
+    with console.capture():
+        console.print(report)
+    assert name in str(report) and name in report.diff()
+    assert name in json.loads(report.to_json())["hazards"][0]["tensor"]
+    assert name.replace("%", "%25") in report.to_github()
+    page = Page(report.to_html())
+    assert (
+        "script" not in page.tags
+        and f"{name} (Tanh)" in page.text
+        and f"output of {name}" in page.text
+    )
+
+
+def test_markup_and_control_characters_do_not_reach_the_terminal():
+    model = nn.Sequential()
+    model.add_module("[bold]\x1b[2J", nn.Tanh())
+    model.append(nn.ReLU(inplace=True))
+    console = Console(width=200)
+    with console.capture() as captured:
+        console.print(analyze(model))
+    assert "output of [bold]\\x1b[2J" in captured.get()
+
+
+def test_the_page_is_self_contained_and_a_notebook_shows_the_same(report):
+    page = Page(report.to_html())
+    assert page.tags.count("svg") == 2 and page.links == [] and "Graph diff" in page.text
+    assert report._repr_html_() in report.to_html()
+
+
+def test_a_picture_marks_saver_aliases_write_and_repair():
+    def forward(self, x):
+        h = self.a(x).tanh()
+        h.T[0].mul_(2)
+        return h
+
+    report = analyze(net(forward))
+    pictures = pictures_of(report.hazards[0], report.traces)
+    before = [role for _, role in pictures.before.nodes(data="role") if role]
+    assert before == ["saver", "alias", "alias", "write"]
+    assert "repair" in dict(pictures.after.nodes(data="role")).values()
+
+
+def test_a_picture_stays_small_in_a_large_model():
+    report = analyze(nn.Sequential(*(Residual() for _ in range(200))))
+    pictures = pictures_of(report.hazards[0], report.traces)
+    assert len(pictures.before) < 10 and len(pictures.after) < 10
+
+
+def test_an_observed_hazard_has_a_picture():
+    with pytest.raises(RuntimeError), diagnose() as report:
+        Residual()(batch()).sum().backward()
+    assert Page(report.to_html()).tags.count("svg") == 1 and report.tier is None
+
+
+def test_without_the_extra_the_page_says_what_to_install(report, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    assert "install the picture extra" in Page(report.to_html()).text
+
+
+def test_a_clean_report():
+    report = analyze(nn.Linear(4, 4), torch.ones(4))
+    assert str(report) == "No hazards found.\nTier: graph."
+    assert report.diff() == report.patch() == report.to_github() == ""
