@@ -44,6 +44,18 @@ def check_ddp(block, data, own):
     assert tier_of(fixed, own) == ("graph" if block is BOTH_TIERS[0] else "guard")
 
 
+def check_two_forwards_under_ddp(block, own):
+    """DDP broadcasts the buffers between the two, which `outside_writes` allows."""
+    found = []
+    for broadcast in (True, False):
+        model = nn.Sequential(built(block), nn.BatchNorm1d(4))
+        fixed = make_autograd_safe(model, outside_writes=True)
+        wrapped = DistributedDataParallel(fixed, broadcast_buffers=broadcast)
+        (wrapped(own) * wrapped(own.sin())).sum().backward()
+        found.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*found)
+
+
 def check_fsdp(block, data, own, checkpointed):
     mesh, gathered = init_device_mesh("cpu", (2,)), []
     fixed = make_autograd_safe(built(block))
@@ -97,6 +109,7 @@ if __name__ == "__main__":
     for block in BOTH_TIERS:
         if sys.argv[1] == "ddp":
             check_ddp(block, data, own)
+            check_two_forwards_under_ddp(block, own)
         else:
             check_fsdp(block, data, own, checkpointed=False)
             check_fsdp(block, data, own, checkpointed=True)

@@ -131,6 +131,12 @@ class TestEitherTier:
         assert_trains(fixed)
         assert calls == [1]
 
+    def test_a_forward_replaced_later_on_the_original(self, cls):
+        model = cls()
+        fixed = make_autograd_safe(model)
+        model.forward = lambda x: Residual.forward(model, x)
+        assert_trains(fixed)
+
     def test_a_parametrized_root(self, cls):
         model = cls()
         nn.utils.parametrize.register_parametrization(model, "scale", nn.Softplus())

@@ -200,10 +200,10 @@ def leaf_shares_memory(self, x):
     return h + self.b(x)
 
 
-@pytest.mark.parametrize("forward", [saver_holds_the_tensor_itself])
-def test_without_a_provable_repair_the_model_is_guarded(forward):
-    assert "no graph repair" in analyze(net(forward)).obstacle.reason
-    checked(net(forward), tier="guard")
+def test_a_layers_own_weight_cannot_be_swapped_for_a_copy():
+    model = net(saver_holds_the_tensor_itself)
+    assert "no graph repair" in analyze(model).obstacle.reason
+    checked(model, tier="guard")
 
 
 def test_a_saver_that_returns_an_alias_gets_no_copy():

@@ -103,6 +103,8 @@ def test_compiled_code_inside_a_block(context):
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_repaired_graph_exports(strict):
+    if strict and torch.__version__ < (2, 10):
+        pytest.skip("strict export in torch 2.9 cannot read a module's slots")
     fixed = make_autograd_safe(Residual())
     rows = torch.export.Dim("rows")
     program = torch.export.export(fixed, (batch(),), dynamic_shapes={"x": {0: rows}}, strict=strict)

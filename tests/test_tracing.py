@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import random
 import threading
 import warnings
@@ -15,7 +16,7 @@ import torch.nn.functional as F
 from helpers import Residual, batch, checked, comment_at, net, tier_of, torch_state
 from torch import nn
 
-from fx_inplace_fix import analyze, make_autograd_safe
+from fx_inplace_fix import analyze, make_autograd_safe, verify
 from fx_inplace_fix.trace import recorder
 
 
@@ -144,9 +145,14 @@ def keeps_activation(self, x):
 
 def catches(self, x):
     try:
-        return torch.linalg.cholesky(self.a(x))  # here
-    except RuntimeError:
+        return torch.linalg.cholesky(self.a(x))
+    except RuntimeError:  # here
         return self.b(x)
+
+
+def tags(self, x):
+    x.seen = True  # here
+    return self.a(x)
 
 
 def prints(self, x):
@@ -166,7 +172,9 @@ GUARDED = [
     extends,
     keeps_activation,
     catches,
+    tags,
     prints,
+    lambda self, x: self.a(x) * operator.attrgetter("calls")(self),  # here
     warns,
     lambda self, x: self.a(x) * random.random(),  # here
     lambda self, x: self.a(x) * np.random.rand(),  # here
@@ -233,6 +241,12 @@ def test_questions_about_an_input_need_examples(forward):
     checked(net(forward), examples=True)
 
 
+def test_a_tensor_as_a_default_is_not_taken_for_the_argument():
+    ones = torch.ones(4)
+    model = net(lambda self, x, gain=ones: self.a(x) * gain)
+    verify(model, make_autograd_safe(model), (batch(), torch.rand(4)))
+
+
 def test_identity_of_tensors_is_not_guessed():
     def forward(self, x):
         y = x.contiguous()
@@ -266,8 +280,7 @@ def test_a_tensor_kept_on_the_context_is_protected(guarded):
     torch.testing.assert_close(actual, (2 * model.a(x) + 1).sum(0))
 
 
-@pytest.mark.parametrize("forward", [no_grad_region, autocast_region])
-def test_an_exception_in_a_region_closes_it(forward):
+def test_an_exception_in_a_region_closes_it():
     def failing(self, x):
         with torch.no_grad(), torch.autocast("cpu"):
             return self.a(x)

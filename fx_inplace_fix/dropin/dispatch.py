@@ -118,7 +118,7 @@ class Dispatcher:
             holds = holding[position] == "y" and not (self.outside_writes or variant.written_inputs)
             if holds and outline(values, variant.exact, []) == variant.outline:
                 return variant.run(fixed, *values.values())
-        if torch.compiler.is_exporting():
+        if self.status.exporting:
             return forward(*args, **kwargs)
         return _call_eagerly(self, forward, args, kwargs)
 
@@ -142,6 +142,10 @@ class _Status(types.ModuleType):
     """`torch.compile` cannot trace the checks, but reads a module's attribute anew at each call."""
 
     dispatcher: Dispatcher
+
+    @property
+    def exporting(self) -> bool:
+        return torch.compiler.is_exporting()  # Torch 2.9 compiles the call itself to True.
 
     @property
     def holding(self) -> str:

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import fx, nn
 
 from ..core import torch_private as private
@@ -45,24 +44,16 @@ class _FxField:
             setattr(fixed._fx.model, self.name, value)
 
 
-class _Forward:
-    """`forward`. One set on the instance, as accelerate does, would otherwise bypass the repair."""
+class _OwnForward:
+    """Guards a `forward` that is set on the instance, as accelerate does, and hides the class's."""
 
-    def __init__(self, original: Callable[..., Any]) -> None:
-        @functools.wraps(original)
-        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            return self._fx.call(self, functools.partial(original, self), args, kwargs)
-
-        self.function = forward
+    def __init__(self, inherited: Any) -> None:
+        self.inherited = inherited
 
     def __get__(self, fixed: Any, owner: type) -> Any:
-        if fixed is None:
-            return self.function
-        own = fixed.__dict__.get("forward")
-        if own is None and torch.compiler.is_dynamo_compiling():  # It cannot bind a method.
-            return functools.partial(self.function, fixed)
+        own = None if fixed is None else vars(fixed).get("forward")
         if own is None:
-            return self.function.__get__(fixed)
+            return self.inherited.__get__(fixed, owner)
         return functools.wraps(own)(
             lambda *args, **kwargs: fixed._fx.call_guarded(own, args, kwargs)
         )
@@ -72,6 +63,13 @@ class _Forward:
 
     def __delete__(self, fixed: Any) -> None:
         del vars(fixed)["forward"]
+
+
+def _guard_own_forward(fixed: Any) -> None:
+    """Only where needed, because `torch.compile` cannot see through the descriptor."""
+    cls = type(fixed)
+    if not isinstance(inspect.getattr_static(cls, "forward"), _OwnForward):
+        object.__setattr__(fixed, "__class__", _subclass(cls, (cls,), _OwnForward(cls.forward)))
 
 
 def _graph_of(fixed: Any) -> fx.Graph:
@@ -117,7 +115,7 @@ class Converted:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         # `type(self)(...)`, as in a slice of a Sequential, builds an ordinary model.
-        return cls.__bases__[1](*args, **kwargs)
+        return cls.__mro__[cls.__mro__.index(Converted) + 1](*args, **kwargs)
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Keeps this class out of the model's own registries of subclasses."""
@@ -140,6 +138,11 @@ class Converted:
         replica = _take_class(blank(), self._fx.model._replicate_for_data_parallel())
         replica._fx = self._fx
         return replica
+
+    def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
+        if "forward" in self.__dict__:
+            _guard_own_forward(self)
+        return super()._call_impl(*args, **kwargs)  # type: ignore[misc]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         super()._apply(*args, **kwargs)  # type: ignore[misc]
@@ -180,22 +183,27 @@ def _take_class(shell: Any, model: nn.Module) -> Any:
     object.__setattr__(shell, private.COMPILED_CALL, None)
     object.__setattr__(shell, "__dict__", vars(model))
     object.__setattr__(shell, "__class__", _class_for(type(model)))
+    if "forward" in vars(model):
+        _guard_own_forward(shell)
     return shell
 
 
 _classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary()
 
 
-def _class_for(cls: type) -> type:
-    """Named as the model's class is, because libraries look models up by that name."""
+def _class_for(cls: Any) -> type:
+    @functools.wraps(cls.forward)
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._fx.call(self, functools.partial(cls.forward, self), args, kwargs)
+
     known = _classes.get(cls)
     if known is None:
-        members = {
-            "forward": _Forward(cls.forward),  # type: ignore[attr-defined]
-            "__module__": cls.__module__,
-            "__qualname__": cls.__qualname__,
-            "__doc__": cls.__doc__,
-            private.COMPILED_CALL: inspect.getattr_static(_Shell, private.COMPILED_CALL),
-        }
-        known = _classes[cls] = type(cls)(cls.__name__, (Converted, cls, _Shell), members)  # type: ignore[misc]
+        known = _classes[cls] = _subclass(cls, (Converted, cls, _Shell), forward)
     return known
+
+
+def _subclass(cls: Any, bases: tuple[type, ...], forward: Any) -> type:
+    """Named as the model's class is, because libraries look models up by that name."""
+    members = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    members[private.COMPILED_CALL] = inspect.getattr_static(_Shell, private.COMPILED_CALL)
+    return type(cls)(cls.__name__, bases, members | {"forward": forward})

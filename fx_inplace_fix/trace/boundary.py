@@ -49,6 +49,8 @@ class Inputs:
         for name, value in bound.items():
             if id(value) in given or type(value) in CONSTANTS:
                 self._unpack(value, nodes[name], name)
+            elif not recorder.lenient and next(tensors_in(value), None) is not None:
+                raise Untraceable(f"the default of `{name}` is a tensor")
         self.args, self.kwargs = self._with_handles((call.args, dict(call.kwargs)))
 
     def _unpack(self, value: Any, node: fx.Node, name: str) -> None:

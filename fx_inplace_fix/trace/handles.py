@@ -67,10 +67,9 @@ class Handles:
         self.made.append(weakref.ref(handle))
         return handle
 
-    def alive(self) -> list[Value]:
-        """The values that some Python object still holds."""
-        handles = (reference() for reference in self.made)
-        return [self[handle].value for handle in handles if handle is not None]
+    def alive(self) -> list[Tensor]:
+        """The handles that some Python object still holds."""
+        return [handle for reference in self.made if (handle := reference()) is not None]
 
     def __getitem__(self, tensor: Tensor) -> Traced:
         traced = vars(tensor).get(_TRACED) or self.existing.get(id(tensor))

@@ -17,10 +17,12 @@ from .records import Untraceable
 _FORBIDDEN = {
     "STORE_GLOBAL": "it sets a global",
     "DELETE_GLOBAL": "it deletes a global",
+    "CHECK_EXC_MATCH": "it catches exceptions",
     "IMPORT_NAME": "it imports a module",
     "MATCH_CLASS": "it matches on a type",
     "MATCH_SEQUENCE": "it matches on a sequence",
 }
+_UNNAMED_READS = frozenset({"__dict__", "attrgetter", "methodcaller"})
 _MUTATORS = frozenset(
     [
         "append",
@@ -46,13 +48,11 @@ class Purity:
         self.reach = reach
         self.shims = shims
         self.shimmed: list[tuple[dict[str, Any], str]] = []
-        self.catches: dict[int, bool] = {}
-        self.codes: list[CodeType] = []  # Keeps the ids in `catches` from being reused.
-        self.catching: list[FrameType] = []
-        """The running frames that have an `except` clause, which a graph would lose."""
+        self.admitted: dict[int, CodeType] = {}
         self.identity_test: Place | None = None
         self.mutation: Place | None = None
         self.item_store: Place | None = None
+        self.attribute_store: Place | None = None
         self.asked_about_autocast = False
 
     def __enter__(self) -> None:
@@ -65,46 +65,34 @@ class Purity:
         sys.setprofile(None)
         for table, name in self.shimmed:
             del table[name]
-        self.catching.clear()
         # cProfile installs a C function, which only its own `enable` can put back.
         getattr(self.previous, "enable", lambda: sys.setprofile(self.previous))()
         if was_dropped and error[0] is None:
             raise Untraceable("it catches every exception, or runs a profiler")
 
     def on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        if event == "call":
-            code = frame.f_code
-            if id(code) not in self.catches:
-                self.codes.append(code)
+        if event == "call" and id(frame.f_code) not in self.admitted:
+            self.admitted[id(frame.f_code)] = frame.f_code
+            if not is_ours(frame.f_code.co_filename):
                 with torch_function_off():
-                    self.catches[id(code)] = not is_ours(code.co_filename) and self._admit(frame)
-            if self.catches[id(code)]:
-                self.catching.append(frame)
-        elif event == "return":
-            if self.catching and self.catching[-1] is frame:
-                self.catching.pop()
+                    self._admit(frame)
         elif event == "c_call" and not is_ours(frame.f_code.co_filename):
             self._admit_builtin(frame, function)
 
-    def _admit(self, frame: FrameType) -> bool:
-        """Follows all that the frame's code names. Returns whether it catches exceptions."""
+    def _admit(self, frame: FrameType) -> None:
+        """Follows all that the frame's code names."""
         code = frame.f_code
         self.reach.enter(code)
         if is_trusted(code):
             for name in () if code.co_qualname in _LOOKUPS else code.co_names:
                 self.reach.use(name, None)
-            return False
+            return
         if owner_of(code.co_filename) in (Owner.TORCH, Owner.PLUMBING):
             name = getattr(frame.f_locals.get("fn"), "__name__", code.co_name)  # Past a decorator.
             raise Untraceable(f"it calls `{name}`", place_of(spot(frame)))
         instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
         for position, instruction in enumerate(instructions):
             self._admit_instruction(frame, instruction, instructions[position - 2 : position])
-        return any(
-            second.opname == "CHECK_EXC_MATCH"
-            or (first.opname, second.opname) == ("PUSH_EXC_INFO", "POP_TOP")
-            for first, second in zip(instructions, instructions[1:])
-        )
 
     def _admit_instruction(
         self, frame: FrameType, instruction: dis.Instruction, before: list[dis.Instruction]
@@ -113,6 +101,13 @@ class Purity:
         at = frame.f_code, instruction.offset
         if operation in _FORBIDDEN:
             raise Untraceable(_FORBIDDEN[operation], place_at(*at))
+        is_bare_except = (
+            operation == "POP_TOP" and before[-1:] and before[-1].opname == "PUSH_EXC_INFO"
+        )
+        if is_bare_except:
+            raise Untraceable(_FORBIDDEN["CHECK_EXC_MATCH"], place_at(*at))
+        if instruction.opcode in dis.hasname and name in _UNNAMED_READS:
+            raise Untraceable(f"it reads attributes through `{name}`", place_at(*at))
         if operation == "IS_OP" and not (before and before[-1].argrepr == "None"):
             if before and all(load.opname.startswith("LOAD_FAST") for load in before[-2:]):
                 raise Untraceable("it tests whether two values are one object", place_at(*at))
@@ -127,9 +122,9 @@ class Purity:
             elif name in table and table[name] is not self.shims.get(name):
                 self.reach.read_global(table, name, at)
         elif instruction.opcode in dis.hasname:
-            if name == "__dict__":
-                raise Untraceable("it reads `__dict__`", place_at(*at))
             self.reach.use(name, at, stores=operation == "STORE_ATTR")
+            if operation == "STORE_ATTR":
+                self.attribute_store = place_at(*at)
 
     def _admit_builtin(self, frame: FrameType, function: Any) -> None:
         name = function.__name__

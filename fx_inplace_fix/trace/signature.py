@@ -96,7 +96,7 @@ def outline(value: Any, exact: bool, tensors: list[Tensor]) -> Any:
         return (kind, value.is_leaf, *layout_of(value)) if exact else kind
     if kind in CONSTANTS:
         return kind, value
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return kind, [outline(item, exact, tensors) for item in value]
     if kind is dict:
         return kind, [(key, outline(item, exact, tensors)) for key, item in value.items()]

@@ -145,7 +145,10 @@ class Tracer(TorchFunctionMode):
                     self.reach.visit(value, name)
             output = self._call(forward, inputs)
             result.outputs = add_output(self.recorder, output, lambda v: id(v) in self.reach.seen)
-            result.outputs += self.escaped + self.handles.alive()
+            alive = self.handles.alive()
+            result.outputs += self.escaped + [self.handles[handle].value for handle in alive]
+            if not self.lenient and any(len(vars(handle)) > 1 for handle in alive):
+                raise Untraceable("it sets an attribute on a tensor", self.purity.attribute_store)
         except Untraceable as stop:
             result.obstacle, result.complete = stop.obstacle, False
         except Exception as error:
@@ -212,7 +215,6 @@ class Tracer(TorchFunctionMode):
     def _on_module(self, proceed: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not private.modes_active():  # The recorder is running a layer on examples.
             return proceed(module, *args, **kwargs)
-        self._check_context()
         return self.modules.call(proceed, module, args, kwargs)
 
     def _on_function(self, proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -222,7 +224,6 @@ class Tracer(TorchFunctionMode):
             return args[0](*args[2:])
         if kwargs:
             raise Untraceable(f"it passes keywords to `{function.__name__}.apply`")
-        self._check_context()
         return record_function(self.recorder, function, args)
 
     def __torch_function__(
@@ -232,13 +233,7 @@ class Tracer(TorchFunctionMode):
             function = getattr(function, "intercepts", function)  # Torch finds methods by name.
             if function is private.SET_GRAD_ENABLED:
                 return self.regions.set_grad_enabled(*args)
-            self._check_context()
             return self._on_call(function, args, kwargs or {})
-
-    def _check_context(self) -> None:
-        if self.purity.catching:
-            place = place_of(spot(self.purity.catching[-1]))
-            raise Untraceable("it may catch an exception from an op", place)
 
     def _on_call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = calls.short_name(function)
