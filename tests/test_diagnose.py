@@ -185,6 +185,22 @@ def test_a_stale_piece_is_blamed_on_the_write():
     assert only_hazard(report).kind is Kind.SPLIT_OUTPUT
 
 
+def test_a_function_that_marks_a_leaf_dirty():
+    class Doubles(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(2)
+
+    def forward(x):
+        return Doubles.apply(x) * x.sum().tolist()  # written
+
+    with pytest.raises(RuntimeError, match="written by Doubles"), diagnose() as report:
+        forward(batch().requires_grad_())
+    assert only_hazard(report).kind is Kind.LEAF
+    assert only_hazard(analyze(forward, batch().requires_grad_())).kind is Kind.LEAF
+
+
 def test_indices_that_were_overwritten_do_not_reach_a_kernel():
     indices = torch.tensor([0, 1])
     with pytest.raises(RuntimeError, match=VERSION_ERROR), diagnose():

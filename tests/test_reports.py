@@ -130,6 +130,12 @@ def test_a_picture_marks_saver_aliases_write_and_repair():
     assert "repair" in dict(pictures.after.nodes(data="role")).values()
 
 
+def test_a_changed_flag_is_marked_as_the_repair():
+    report = analyze(net(lambda self, x: nn.functional.relu(self.a(x).tanh(), inplace=True)))
+    after = pictures_of(report.hazards[0], report.traces).after
+    assert after.nodes["relu"] == {"label": "relu(inplace=False)", "role": "repair"}
+
+
 def test_a_picture_stays_small_in_a_large_model():
     report = analyze(nn.Sequential(*(Residual() for _ in range(200))))
     pictures = pictures_of(report.hazards[0], report.traces)

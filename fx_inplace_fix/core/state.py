@@ -1,21 +1,17 @@
-"""Saves and restores the Python state around a model, so that a trial run leaves no mark."""
+"""Walks, saves and restores the Python objects around a model."""
 
 from __future__ import annotations
 
-import random
 import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
 from operator import is_
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .places import Owner, owner_of
-from .tensors import exact_copy, is_parameter, storage_of
 
 _MISSING = object()
 
@@ -107,16 +103,16 @@ _PLAIN_HOMES = {"builtins", "collections", "types", "functools", "argparse"}
 
 def _used_by(value: Any) -> list[Any]:
     if isinstance(value, type):
-        if not _is_users_class(value):
+        if not is_users_class(value):
             return []
         named = [item for key, item in vars(value).items() if not key.startswith("__")]
         return [*value.__bases__, *named, vars(value).get("__call__")]
     if not isinstance(value, types.FunctionType):
         return []
-    return [*(value.__closure__ or ()), *_globals_of(value).values()]
+    return [*(value.__closure__ or ()), *globals_of(value).values()]
 
 
-def _globals_of(function: types.FunctionType) -> dict[str, Any]:
+def globals_of(function: types.FunctionType) -> dict[str, Any]:
     """An installed package's globals are its caches and registries, which must be left alone."""
     if owner_of(function.__code__.co_filename) is not Owner.USER:
         return {}
@@ -124,7 +120,7 @@ def _globals_of(function: types.FunctionType) -> dict[str, Any]:
     return {name: function.__globals__[name] for name in names}
 
 
-def _is_users_class(value: Any) -> bool:
+def is_users_class(value: Any) -> bool:
     if not isinstance(value, type):
         return False
     methods = (item for item in vars(value).values() if isinstance(item, types.FunctionType))
@@ -150,92 +146,3 @@ def _replaced(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
         items = tuple(_replaced(part, replace) for part in item)
         return item if all(map(is_, items, item)) else items
     return replace(item) if isinstance(item, Tensor) else item
-
-
-class Copies:
-    """Gives each tensor one copy: a leaf stays a leaf, and tensors that share memory still do."""
-
-    def __init__(self) -> None:
-        self.tensors: dict[int, tuple[Tensor, Tensor]] = {}
-        self.storages: dict[Any, Tensor] = {}
-
-    def __call__(self, tensor: Tensor) -> Tensor:
-        if id(tensor) not in self.tensors:
-            copy = self._copy(tensor)
-            self.tensors[id(tensor)] = tensor, copy
-            self.tensors[id(copy)] = copy, copy
-        return self.tensors[id(tensor)][1]
-
-    def _copy(self, tensor: Tensor) -> Tensor:
-        if nn.parameter.is_lazy(tensor):
-            return tensor.__deepcopy__({}) if is_parameter(tensor) else type(tensor)()
-        if not tensor.is_leaf:
-            return exact_copy(tensor).requires_grad_().clone()
-        copy = self._values(tensor)
-        if is_parameter(tensor):
-            copy = nn.Parameter(copy, tensor.requires_grad)
-        vars(copy).update(vars(tensor))
-        return copy.requires_grad_(tensor.requires_grad)
-
-    def _values(self, tensor: Tensor) -> Tensor:
-        storage = storage_of(tensor) if type(tensor.data) is Tensor else None
-        if storage is None or tensor.is_quantized or tensor.is_nested or tensor.is_conj():
-            return exact_copy(tensor)
-        if tensor.nbytes * 64 < storage.nbytes():  # A batch that was sliced from a whole data set.
-            return exact_copy(tensor)
-        key = storage, tensor.dtype
-        if key not in self.storages:
-            size = storage.nbytes() // tensor.element_size()
-            self.storages[key] = tensor.detach().as_strided((size,), (1,), 0).clone()
-        view = self.storages[key].as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return view.data
-
-
-@contextmanager
-def same_random_stream() -> Iterator[None]:
-    numpy = sys.modules.get("numpy")
-    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
-    accelerator = torch.accelerator.current_accelerator()
-    backend = accelerator and torch.get_device_module(accelerator)
-    in_use = backend and getattr(backend, "is_initialized", lambda: True)()
-    devices = range(torch.accelerator.device_count()) if in_use else []
-    try:
-        with torch.random.fork_rng(devices, device_type=accelerator.type if devices else "cpu"):  # type: ignore[union-attr]
-            yield
-    finally:
-        random.setstate(python_state)
-        if numpy:
-            numpy.random.set_state(numpy_state)
-
-
-@contextmanager
-def sandbox(*roots: Any) -> Iterator[Copies]:
-    """Lets `roots` run on copies of their tensors, and afterwards puts everything back."""
-    found = list(reachable(roots, through_code=True))
-    containers = dict, list, set, deque, types.CellType
-    saved = [Saved(v) for v in found if isinstance(v, containers) or _is_users_class(v)]
-    classes = [(v, type(v)) for v in found if isinstance(v, nn.Module)]  # Lazy layers change class.
-    generators = [(v, v.get_state()) for v in found if isinstance(v, torch.Generator)]
-    stored = [
-        (function.__globals__, name, value)
-        for function in found
-        if isinstance(function, types.FunctionType)
-        for name, value in _globals_of(function).items()
-    ]
-    copies = Copies()
-    try:
-        with same_random_stream(), torch.inference_mode(False), torch.enable_grad():
-            replace_tensors(found, copies)
-            for table, name, value in stored:
-                table[name] = copies(value) if isinstance(value, Tensor) else value
-            yield copies
-    finally:
-        for copy in saved:
-            with suppress(TypeError, AttributeError):  # A frozen container cannot have changed.
-                copy.restore()
-        for table, name, value in stored:
-            table[name] = value
-        for module, cls in classes:
-            module.__class__ = cls
-        for generator, state in generators:
-            generator.set_state(state)

@@ -38,6 +38,7 @@ class Dispatcher:
         self.meta: dict[str, Any] = {}
         self.weights, self.vigilance = Weights(), Vigilance(model)
         self.variants: list[Variant] = []
+        self.devices = _devices_of(model)
         self.status = _Status("status")
         self.status.dispatcher = self
 
@@ -48,8 +49,9 @@ class Dispatcher:
         return analyses
 
     def follow_cast(self) -> None:
-        """After `.to()`, traces anew if the graphs relied on the old dtype or device."""
-        if self.variants and self.current() is None:
+        """After `.to()`, traces anew for a new device, or if the graphs relied on the old dtype."""
+        devices, self.devices = self.devices, _devices_of(self.model)
+        if self.variants and (self.current() is None or devices != self.devices):
             calls = [self.examples] if self.examples else self.signature.likely_calls()
             found = [
                 a for c in calls for a in analyse_modes(self.model, c, self.extras, exact=False)
@@ -150,6 +152,10 @@ class _Status(types.ModuleType):
     @property
     def holding(self) -> str:
         return "".join("ny"[variant.assumptions.hold()] for variant in self.dispatcher.variants)
+
+
+def _devices_of(model: nn.Module) -> set[torch.device]:
+    return {parameter.device for parameter in model.parameters()}
 
 
 def _run(variant: Variant, values: dict[str, Any]) -> Any:

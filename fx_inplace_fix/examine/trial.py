@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import InplaceError, UsageError
+from ..core.errors import InplaceError, UsageError, is_refusal
 from ..core.hazard import Hazard
 from ..core.models import forward_of
 from ..core.places import call_model
-from ..core.state import Copies, reachable, sandbox
+from ..core.sandbox import Copies, sandbox
+from ..core.state import reachable
 from ..core.torch_private import tree_map_only
 from ..effects.calls import map_tensors
 from ..runtime.mender import Mender
@@ -86,7 +87,12 @@ def observe(model: nn.Module, examples: Call) -> list[Hazard]:
         second = Call(*tree_map_only(Tensor, Copies(), (first.args, first.kwargs)))
         with Mender(observer.refused), Observation(observer):
             with misfit_explained():
-                outputs = tensors_of(call_model(model, *first.args, **first.kwargs))
+                try:
+                    outputs = tensors_of(call_model(model, *first.args, **first.kwargs))
+                except RuntimeError as error:
+                    if not is_refusal(error):
+                        raise
+                    return observer.hazards
             with suppress(Exception):  # Some models cannot be called twice on one cache.
                 call_model(model, *second.args, **second.kwargs)
             outputs = [output for output in outputs if output.requires_grad]

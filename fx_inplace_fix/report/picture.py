@@ -64,7 +64,7 @@ def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
     for name, role in roles.items():
         shown.update(node.name for node in old[name].all_input_nodes[:3] if role != "alias")
     shown.update(node.name for node in list(finding.writer.node.users)[:2])
-    before = _drawing(old, shown, roles)
+    before = _drawing(old, old, shown, roles)
     if isinstance(finding, Conflict):
         label = "overwrites in the next call" if finding.next_call else "overwrites what it saved"
         before.add_edge(finding.writer.node.name, finding.save.step.node.name, clash=label)
@@ -72,7 +72,7 @@ def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
         return Pictures(before, None)
 
     new = {node.name: node for node in analysis.repaired.nodes}
-    changed = {name for name in shown if str(new[name].target) != str(old[name].target)}
+    changed = {name for name in shown if _label(new[name], old) != _label(old[name], old)}
     pending = [new[name] for name in roles]
     while pending:
         node = pending.pop()
@@ -81,7 +81,7 @@ def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
                 changed.add(other.name)
                 pending.append(other)
     return Pictures(
-        before, _drawing(new, shown | changed, roles | dict.fromkeys(changed, "repair"))
+        before, _drawing(new, old, shown | changed, roles | dict.fromkeys(changed, "repair"))
     )
 
 
@@ -94,16 +94,18 @@ def _chain(analysis: Analysis, start: Value, end: Value) -> list[Value]:
     return chain if len(chain) <= MAX_ALIASES else chain[:half] + chain[-half:]
 
 
-def _drawing(nodes: dict[str, fx.Node], shown: set[str], roles: dict[str, str]) -> nx.DiGraph[str]:
+def _drawing(
+    nodes: dict[str, fx.Node], old: dict[str, fx.Node], shown: set[str], roles: dict[str, str]
+) -> nx.DiGraph[str]:
     drawing: nx.DiGraph[str] = nx.DiGraph()
     for name, node in nodes.items():
         if name in shown:
-            drawing.add_node(name, label=_label(node), role=roles.get(name, ""))
+            drawing.add_node(name, label=_label(node, old), role=roles.get(name, ""))
             drawing.add_edges_from((n.name, name) for n in node.all_input_nodes if n.name in shown)
     return drawing
 
 
-def _label(node: fx.Node) -> str:
+def _label(node: fx.Node, old: dict[str, fx.Node]) -> str:
     if node.op == "output":
         return "return"
     if node.target is getattr:
@@ -111,7 +113,9 @@ def _label(node: fx.Node) -> str:
     name = str(getattr(node.target, "__name__", node.target))
     if name.startswith("fx_extras.out_of_place"):
         return "the same layer, out of place"
-    step = node.meta.get("step")
+    if "inplace" in node.kwargs:
+        return f"{name}(inplace={node.kwargs['inplace']})"
+    step = old.get(node.name, node).meta.get("step")
     return f"{name} ({step.name})" if step and node.op == "call_module" else name
 
 

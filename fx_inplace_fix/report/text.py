@@ -29,7 +29,7 @@ def printable(text: str) -> str:
 
 
 def headline(hazard: Hazard) -> str:
-    writer = hazard.writer or "an unseen writer"
+    writer = (hazard.writer or "an unseen writer").replace("__setitem__", "item assignment")
     writer = writer if " " in writer else f"`{writer}`"
     if hazard.cause in _REFUSED:
         return f"{writer} {_REFUSED[hazard.cause]}"

@@ -74,7 +74,7 @@ class Guard(Scope):
     def wrap(self, below: Hooks | None) -> Hooks:
         # The graph keeps these hooks, so they must not keep the guard, which holds tensors.
         hooks = keeping_hooks(self.weights, strict=not self.outside_writes)
-        witnesses = [observer.witness for observer in observers()]  # type: ignore[attr-defined]
+        witnesses = [observation.subject.witness for observation in observers()]
         return hooks if below is None else over(hooks, below, witnesses)
 
     def hold(self, tensor: Tensor) -> Callable[[], None]:

@@ -35,7 +35,6 @@ def _for_backward(saved: Saved) -> Tensor:
 class Observation(Scope):
     def __init__(self, observer: Observer) -> None:
         self.observer = self.subject = observer
-        self.witness = observer.witness
         self.intercepted = intercept.Intercepted(
             {
                 intercept.MODULE_CALL: self._on_module,

@@ -75,7 +75,7 @@ class Observer(TorchFunctionMode):
             return function(*args, **kwargs)
         except RuntimeError as error:
             if is_refusal(error):
-                self._explain_refusal(error, function, args, kwargs)
+                self.explain(error, function, args, kwargs)
             raise
         finally:
             running.function = None
@@ -213,10 +213,13 @@ class Observer(TorchFunctionMode):
             Hazard(REFUSED[cause], cause, name, short_name(function), place_of(at or spot()))
         )
 
-    def _explain_refusal(self, error: Exception, function: Any, args: Any, kwargs: Any) -> None:
+    def explain(self, error: Exception, function: Any, args: Any, kwargs: Any) -> None:
+        """Reports the write that PyTorch has refused with `error`, and adds its line to that."""
         if "\n  written " in str(error):  # An inner call has explained it.
             return
-        refused = [(refusal(t), t, function, None) for t in written_by(function, args, kwargs)]
+        is_custom = isinstance(function, type)  # A Function that marks an input dirty.
+        written = tensors_in(args) if is_custom else written_by(function, args, kwargs)
+        refused = [(refusal(tensor), tensor, function, None) for tensor in written]
         if kwargs.get("out") is not None:
             refused.append((Cause.OUT_ARGUMENT, next(tensors_in(kwargs["out"])), function, None))
         # A view that a write to its base has made stale is refused at its next use.

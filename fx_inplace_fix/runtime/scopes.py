@@ -13,6 +13,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ..core import intercept
 from ..core import torch_private as private
+from ..core.errors import is_refusal
 from .checkpoints import Region, Watcher
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -30,7 +31,7 @@ class Scope(Watcher):
     """A `with` block that handles every tensor saved in it, on this thread."""
 
     repairs = False
-    subject: object = None
+    subject: Any = None
     """Scopes with one subject count once, as when a recomputation re-enters an observer."""
 
     @abstractmethod
@@ -102,7 +103,14 @@ def _on_function(apply: Callable[..., Any], function: type, /, *args: Any, **kwa
     if function is CheckpointFunction:
         args = (Region(args[0], _in_force()).reentrant, *args[1:])
     guard = innermost_guard()
-    return guard.apply_function(apply, function, args, kwargs) if guard else apply(*args, **kwargs)
+    try:
+        if guard is None:
+            return apply(*args, **kwargs)
+        return guard.apply_function(apply, function, args, kwargs)
+    except RuntimeError as error:
+        for observation in observers() if is_refusal(error) else ():
+            observation.subject.explain(error, function, args, kwargs)
+        raise
 
 
 def _on_checkpoint(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable
+from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
@@ -91,25 +92,23 @@ class Purity:
             name = getattr(frame.f_locals.get("fn"), "__name__", code.co_name)  # Past a decorator.
             raise Untraceable(f"it calls `{name}`", place_of(spot(frame)))
         instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-        for position, instruction in enumerate(instructions):
-            self._admit_instruction(frame, instruction, instructions[position - 2 : position])
+        for previous, instruction in pairwise(instructions):
+            self._admit_instruction(frame, instruction, previous)
 
     def _admit_instruction(
-        self, frame: FrameType, instruction: dis.Instruction, before: list[dis.Instruction]
+        self, frame: FrameType, instruction: dis.Instruction, previous: dis.Instruction
     ) -> None:
         operation, name = instruction.opname, instruction.argval
         at = frame.f_code, instruction.offset
         if operation in _FORBIDDEN:
             raise Untraceable(_FORBIDDEN[operation], place_at(*at))
-        is_bare_except = (
-            operation == "POP_TOP" and before[-1:] and before[-1].opname == "PUSH_EXC_INFO"
-        )
-        if is_bare_except:
+        if operation == "POP_TOP" and previous.opname == "PUSH_EXC_INFO":  # A bare `except:`.
             raise Untraceable(_FORBIDDEN["CHECK_EXC_MATCH"], place_at(*at))
         if instruction.opcode in dis.hasname and name in _UNNAMED_READS:
             raise Untraceable(f"it reads attributes through `{name}`", place_at(*at))
-        if operation == "IS_OP" and not (before and before[-1].argrepr == "None"):
-            if before and all(load.opname.startswith("LOAD_FAST") for load in before[-2:]):
+        if operation == "IS_OP" and previous.argrepr != "None":
+            # Two handles may stand for one tensor, as after a `contiguous()` that did nothing.
+            if previous.opname not in ("LOAD_CONST", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF"):
                 raise Untraceable("it tests whether two values are one object", place_at(*at))
             self.identity_test = place_at(*at)
         elif operation == "STORE_SUBSCR":

@@ -10,7 +10,7 @@ from types import BuiltinMethodType, MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -18,66 +18,20 @@ from ..core import intercept
 from ..core import torch_private as private
 from ..core.hazard import Obstacle
 from ..core.places import call_model, place_of, spot
-from ..core.state import same_random_stream
-from ..effects import calls
-from ..effects.writes import is_collective
+from ..core.sandbox import same_random_stream
 from .assumptions import Assumptions
 from .boundary import Inputs, add_output
 from .functions import record_function
 from .handles import Handles
 from .modules import Modules
-from .outcome import written_in_place
+from .ops import Ops
 from .purity import Purity, paused
 from .reach import Reach
 from .recorder import Recorder
-from .records import Origin, Trace, Untraceable, Value
+from .records import Trace, Untraceable
 from .regions import AUTOCAST_ENTER, AUTOCAST_EXIT, Regions
 from .shims import FUNCTION_SHIMS, builtin_shims
 from .signature import Call, Signature
-
-_SHAPE = frozenset(
-    ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"]
-)
-_KIND = frozenset(
-    [
-        "dtype",
-        "device",
-        "is_cuda",
-        "is_cpu",
-        "is_meta",
-        "is_mps",
-        "is_floating_point",
-        "is_complex",
-        "element_size",
-        "itemsize",
-        "get_device",
-        "is_contiguous",
-        "is_nested",
-        "is_sparse",
-        "layout",
-    ]
-)
-# These hand a tensor, or its history, to code that a graph does not contain.
-_ESCAPES = frozenset(
-    ["backward", "grad", "register_hook", "retain_grad", "grad_fn", "detach_", "share_memory_"]
-)
-_READS_VALUES = frozenset(
-    [
-        "__bool__",
-        "__int__",
-        "__float__",
-        "__index__",
-        "__contains__",
-        "__repr__",
-        "__format__",
-        "__array__",
-        "tolist",
-        "numpy",
-        "equal",
-        "allclose",
-        "is_nonzero",
-    ]
-)
 
 
 def trace(
@@ -127,8 +81,7 @@ class Tracer(TorchFunctionMode):
         self.recorder = Recorder(self.handles)
         self.modules = Modules(self.recorder, self.assumptions)
         self.regions = Regions(self.handles.graph)
-        self.has_symbolic_kind = False
-        self.escaped: list[Value] = []
+        self.ops = Ops(self.recorder, self.assumptions)
 
     def run(self, model: nn.Module, forward: Callable[..., Any], call: Call) -> Trace:
         result = Trace(
@@ -146,7 +99,7 @@ class Tracer(TorchFunctionMode):
             output = self._call(forward, inputs)
             result.outputs = add_output(self.recorder, output, lambda v: id(v) in self.reach.seen)
             alive = self.handles.alive()
-            result.outputs += self.escaped + [self.handles[handle].value for handle in alive]
+            result.outputs += self.ops.escaped + [self.handles[handle].value for handle in alive]
             if not self.lenient and any(len(vars(handle)) > 1 for handle in alive):
                 raise Untraceable("it sets an attribute on a tensor", self.purity.attribute_store)
         except Untraceable as stop:
@@ -191,7 +144,7 @@ class Tracer(TorchFunctionMode):
         """Adds the assumptions that only the whole trace reveals."""
         if self.lenient:
             return Obstacle("this is the record of one run")
-        if self.has_symbolic_kind and self.purity.identity_test:
+        if self.ops.has_symbolic_kind and self.purity.identity_test:
             return Obstacle("it may compare a dtype with `is`", self.purity.identity_test)
         if not torch.is_grad_enabled():
             return Obstacle("it leaves gradients switched off")
@@ -233,77 +186,7 @@ class Tracer(TorchFunctionMode):
             function = getattr(function, "intercepts", function)  # Torch finds methods by name.
             if function is private.SET_GRAD_ENABLED:
                 return self.regions.set_grad_enabled(*args)
-            return self._on_call(function, args, kwargs or {})
-
-    def _on_call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = calls.short_name(function)
-        if name in _SHAPE or name in _KIND or name == "requires_grad":
-            return self._metadata(function, name, (*args, *kwargs.values()))
-        if name in ("requires_grad_", "requires_grad ="):
-            return self._require_grad(args[0], *args[1:], **kwargs)
-        if function is private.ASSERT:
-            self.recorder.symbol(function, args, "nothing")
-            return None
-        if name == "item" and not self.lenient:
-            return self.recorder.symbol(function, args, "the value of a tensor")
-        if name in _ESCAPES or name.endswith("=") or is_collective(function):
-            if not self.lenient:
-                raise Untraceable(f"it uses `{name}`, which a graph cannot stand in for")
-            self.escaped += [self.handles[t].value for t in calls.tensors_in(args)]
-            return None
-        if name in _READS_VALUES and not self.lenient:
-            raise Untraceable("Python code needs the value of a tensor")
-        if not self.lenient and not _is_operator(function):
-            raise Untraceable(f"it calls `{name}`")
-        result = self.recorder.record(function, args, kwargs)
-        if kwargs.get("requires_grad"):
-            value = self.handles[result].value
-            value.leaf = value.tracked = True
-        return result
-
-    def _metadata(self, function: Any, name: str, args: Any) -> Any:
-        traced = self.handles[args[0]]
-        if traced.real is not None:
-            self.assumptions.layout_at(self.handles.locations_of(traced)[0])
-            return traced.value.requires_grad if name == "requires_grad" else function(*args)
-        example = traced.example
-        varies = example.dynamic and (name in _SHAPE or name == "is_contiguous")
-        if example.tensor is not None and not varies:
-            self.recorder.depends_on_layouts = True
-            if name == "requires_grad":
-                return traced.value.requires_grad
-            return function(example.tensor, *self.recorder.examples_in(args[1:]))
-        self.has_symbolic_kind |= name not in _SHAPE
-        about = f"the `{name}` of a tensor, which " + (
-            "depends on data" if self.recorder.exact else "example inputs would give"
-        )
-        return self.recorder.symbol(function, args, about)
-
-    def _require_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
-        value = self.handles[tensor].value
-        if not requires_grad or value.identity.origin is not Origin.LOCAL:
-            if self.lenient:
-                value.identity.tracked = requires_grad
-                return tensor
-            raise Untraceable("it changes `requires_grad` of a tensor that it did not make")
-        node = self.handles.graph.call_method("requires_grad_", (self.handles.node_of(tensor),))
-        step = self.recorder.add_step(Tensor.requires_grad_, node, [value])
-        handle, node.meta["value"] = written_in_place(self.handles, tensor, step, node)
-        step.results.append(node.meta["value"])
-        step.differentiable = [value] if value.requires_grad else []
-        # Without examples, a tensor that may require grad may also be one that does not.
-        step.results[0].leaf = not (value.requires_grad and self.recorder.exact)
-        value.identity.tracked = True
-        return handle
-
-
-def _is_operator(function: Any) -> bool:
-    name = calls.name_of(function)
-    if name.startswith("ops."):  # A profiler's or a collective's op is called for its side effect.
-        return not name.startswith(("ops.profiler", "ops.c10d", "ops._c10d"))
-    if name.startswith(("Tensor.", "F.")):
-        return True
-    return private.is_native_function(function) or function.__module__ == "torch.functional"
+            return self.ops.call(function, args, kwargs or {})
 
 
 def _rebound_apply(value: Any) -> Callable[..., Any] | None:

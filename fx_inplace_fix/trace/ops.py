@@ -1,0 +1,138 @@
+"""Sorts a torch call into an op to record, a question to answer, or a reason to stop."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ..core import torch_private as private
+from ..effects import calls
+from ..effects.writes import is_collective
+from .assumptions import Assumptions
+from .outcome import written_in_place
+from .recorder import Recorder
+from .records import Origin, Untraceable, Value
+
+_SHAPE = frozenset(
+    ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"]
+)
+_KIND = frozenset(
+    [
+        "dtype",
+        "device",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_mps",
+        "is_floating_point",
+        "is_complex",
+        "element_size",
+        "itemsize",
+        "get_device",
+        "is_contiguous",
+        "is_nested",
+        "is_sparse",
+        "layout",
+    ]
+)
+# These hand a tensor, or its history, to code that a graph does not contain.
+_ESCAPES = frozenset(
+    ["backward", "grad", "register_hook", "retain_grad", "grad_fn", "detach_", "share_memory_"]
+)
+_READS_VALUES = frozenset(
+    [
+        "__bool__",
+        "__int__",
+        "__float__",
+        "__index__",
+        "__contains__",
+        "__repr__",
+        "__format__",
+        "__array__",
+        "tolist",
+        "numpy",
+        "equal",
+        "allclose",
+        "is_nonzero",
+    ]
+)
+
+
+class Ops:
+    def __init__(self, recorder: Recorder, assumptions: Assumptions) -> None:
+        self.recorder, self.handles, self.assumptions = recorder, recorder.handles, assumptions
+        self.lenient = recorder.lenient
+        self.has_symbolic_kind = False
+        """Whether a symbol stands for a dtype or the like, which code may compare with `is`."""
+        self.escaped: list[Value] = []
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = calls.short_name(function)
+        if name in _SHAPE or name in _KIND or name == "requires_grad":
+            return self._metadata(function, name, (*args, *kwargs.values()))
+        if name in ("requires_grad_", "requires_grad ="):
+            return self._require_grad(args[0], *args[1:], **kwargs)
+        if function is private.ASSERT:
+            self.recorder.symbol(function, args, "nothing")
+            return None
+        if name == "item" and not self.lenient:
+            return self.recorder.symbol(function, args, "the value of a tensor")
+        if name in _ESCAPES or name.endswith("=") or is_collective(function):
+            if not self.lenient:
+                raise Untraceable(f"it uses `{name}`, which a graph cannot stand in for")
+            self.escaped += [self.handles[t].value for t in calls.tensors_in(args)]
+            return None
+        if name in _READS_VALUES and not self.lenient:
+            raise Untraceable("Python code needs the value of a tensor")
+        if not self.lenient and not _is_operator(function):
+            raise Untraceable(f"it calls `{name}`")
+        result = self.recorder.record(function, args, kwargs)
+        if kwargs.get("requires_grad"):
+            value = self.handles[result].value
+            value.leaf = value.tracked = True
+        return result
+
+    def _metadata(self, function: Any, name: str, args: Any) -> Any:
+        traced = self.handles[args[0]]
+        if traced.real is not None:
+            self.assumptions.layout_at(self.handles.locations_of(traced)[0])
+            return traced.value.requires_grad if name == "requires_grad" else function(*args)
+        example = traced.example
+        varies = example.dynamic and (name in _SHAPE or name == "is_contiguous")
+        if example.tensor is not None and not varies:
+            self.recorder.depends_on_layouts = True
+            if name == "requires_grad":
+                return traced.value.requires_grad
+            return function(example.tensor, *self.recorder.examples_in(args[1:]))
+        self.has_symbolic_kind |= name not in _SHAPE
+        about = f"the `{name}` of a tensor, which " + (
+            "depends on data" if self.recorder.exact else "example inputs would give"
+        )
+        return self.recorder.symbol(function, args, about)
+
+    def _require_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        value = self.handles[tensor].value
+        if not requires_grad or value.identity.origin is not Origin.LOCAL:
+            if self.lenient:
+                value.identity.tracked = requires_grad
+                return tensor
+            raise Untraceable("it changes `requires_grad` of a tensor that it did not make")
+        node = self.handles.graph.call_method("requires_grad_", (self.handles.node_of(tensor),))
+        step = self.recorder.add_step(Tensor.requires_grad_, node, [value])
+        handle, node.meta["value"] = written_in_place(self.handles, tensor, step, node)
+        step.results.append(node.meta["value"])
+        step.differentiable = [value] if value.requires_grad else []
+        # Without examples, a tensor that may require grad may also be one that does not.
+        step.results[0].leaf = not (value.requires_grad and self.recorder.exact)
+        value.identity.tracked = True
+        return handle
+
+
+def _is_operator(function: Any) -> bool:
+    name = calls.name_of(function)
+    if name.startswith("ops."):  # A profiler's or a collective's op is called for its side effect.
+        return not name.startswith(("ops.profiler", "ops.c10d", "ops._c10d"))
+    if name.startswith(("Tensor.", "F.")):
+        return True
+    return private.is_native_function(function) or function.__module__ == "torch.functional"
