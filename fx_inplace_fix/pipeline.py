@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,6 +50,16 @@ class Analysis:
         changed = {r.step for r in self.plan.repairs if isinstance(r, OutOfPlace | WriteViaCopy)}
         writers = (s for s in self.trace.steps if any(v not in s.fixed for v in s.writes))
         return sum(step not in changed for step in writers)
+
+    def repairs_as(self, other: Analysis) -> bool:
+        """Whether both have a graph for one mode, with the same repairs at the same lines."""
+
+        def repairs(analysis: Analysis) -> Counter[object]:
+            planned = analysis.plan.repairs.items()
+            return Counter((type(r), found[0].writer.write_place) for r, found in planned if found)
+
+        usable = self.flags == other.flags and not (self.obstacle or other.obstacle)
+        return usable and repairs(self) == repairs(other)
 
     def printouts(self) -> tuple[str, str]:
         # A count of users would differ on lines that no repair has touched.
@@ -110,11 +121,21 @@ def analyse_modes(
     return analyses
 
 
-def analyse_model(model: nn.Module, examples: Call | None, extras: nn.Module) -> list[Analysis]:
-    """The traces of a conversion. The first is for the present mode, and the most exact."""
-    if examples is None:
-        calls = Signature(forward_of(model)).likely_calls()
-        return [a for call in calls for a in analyse_modes(model, call, extras, exact=False)]
-    return [
-        a for exact in (True, False) for a in analyse_modes(model, examples, extras, exact=exact)
-    ]
+def analyse_any_shape(model: nn.Module, examples: Call | None, extras: nn.Module) -> list[Analysis]:
+    """Traces that use no example's shape, for each mode. The first is for the present mode."""
+    calls = [examples] if examples else Signature(forward_of(model)).likely_calls()
+    return [a for call in calls for a in analyse_modes(model, call, extras, exact=False)]
+
+
+def sharpened(general: list[Analysis], extras: nn.Module) -> list[Analysis]:
+    """The same traces on their examples, the present mode's first.
+
+    Each costs a real forward pass. If that teaches nothing in the present mode, it is spared for
+    the other modes that have a graph already.
+    """
+    exact: list[Analysis] = []
+    for analysis in general:
+        if not exact or analysis.obstacle or not exact[0].repairs_as(general[0]):
+            with in_mode(analysis.model, analysis.flags):
+                exact.append(analyse(analysis.model, analysis.call, extras, exact=True))
+    return exact

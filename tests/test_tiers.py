@@ -117,6 +117,13 @@ def test_a_cast_gets_a_new_graph():
     assert tier_of(fixed, batch()) == "graph" and fixed(batch()).dtype == torch.float64
 
 
+def test_a_weight_replaced_by_one_with_more_rows():
+    model = net(lambda self, x: sum(x * row for row in self.a.weight.unbind()))
+    fixed = checked(model)
+    model.a.weight = nn.Parameter(torch.ones(6, 4))
+    verify(model, fixed, batch())
+
+
 def test_arguments():
     def forward(self, x, mask=None, *, gain=2):
         h = self.a(x).tanh()

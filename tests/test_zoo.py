@@ -92,7 +92,7 @@ def test_founding_report_gets_its_lines_and_then_trains(report, cause, tensor, a
 def test_founding_report_under_ddp():
     command = "-m", "fx_inplace_fix", "run", "-m", "models_zoo.founding.ddp_two_forwards"
     result = torchrun(*command)
-    if torch.__version__ < (2, 10):
+    if result.returncode or torch.__version__ < (2, 11):  # Later releases may hide the write.
         assert result.returncode != 0
         for text in (
             "model(first)",

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import UsageError
-from ..core.places import Owner, call_model, owner_of
+from ..core.places import call_model, is_ours
 
 
 @dataclass(frozen=True)
@@ -58,5 +58,5 @@ class Script:
 
 def _print_without_our_frames(error: Exception) -> None:
     shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [f for f in shown.stack if owner_of(f.filename) is not Owner.PLUMBING]
+    shown.stack[:] = [f for f in shown.stack if not (is_ours(f.filename) or "runpy" in f.filename)]
     sys.stderr.write("".join(shown.format()))

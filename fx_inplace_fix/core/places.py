@@ -97,7 +97,7 @@ def spot(frame: FrameType | None = None) -> Spot:
     return op, None, inside
 
 
-_DISPATCH = frozenset({"handle_torch_function", "wrapped", "wrapper"})
+_DISPATCH = frozenset({"handle_torch_function", "wrapped", "wrapper", "_wrapped_call_impl"})
 
 
 def place_of(taken: Spot) -> Place | None:

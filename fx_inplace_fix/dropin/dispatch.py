@@ -14,7 +14,7 @@ from ..core.errors import is_refusal
 from ..core.models import forward_of
 from ..core.tensors import is_ordinary
 from ..effects.calls import leaves_in, map_tensors, tensors_in
-from ..pipeline import Analysis, analyse_model, analyse_modes
+from ..pipeline import Analysis, analyse_any_shape, sharpened
 from ..runtime.guard import Guard
 from ..runtime.mender import Mender
 from ..runtime.scopes import observers
@@ -44,7 +44,8 @@ class Dispatcher:
 
     def convert(self, examples: Call | None) -> list[Analysis]:
         with collection_paused():
-            analyses = analyse_model(self.model, examples, self.extras)
+            analyses = analyse_any_shape(self.model, examples, self.extras)
+            analyses = sharpened(analyses, self.extras) + analyses if examples else analyses
             self.variants = variants_of(self.model, analyses, self.signature)
         return analyses
 
@@ -52,10 +53,7 @@ class Dispatcher:
         """After `.to()`, traces anew for a new device, or if the graphs relied on the old dtype."""
         devices, self.devices = self.devices, _devices_of(self.model)
         if self.variants and (self.current() is None or devices != self.devices):
-            calls = [self.examples] if self.examples else self.signature.likely_calls()
-            found = [
-                a for c in calls for a in analyse_modes(self.model, c, self.extras, exact=False)
-            ]
+            found = analyse_any_shape(self.model, self.examples, self.extras)
             exact = [variant for variant in self.variants if variant.exact]
             self.variants = exact + variants_of(self.model, found, self.signature)
 

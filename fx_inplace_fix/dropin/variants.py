@@ -64,10 +64,11 @@ class Variant:
 
 
 def variants_of(model: nn.Module, analyses: list[Analysis], signature: Signature) -> list[Variant]:
-    usable = [analysis for analysis in analyses if analysis.obstacle is None]
-    general = {(a.flags, _repairs_of(a)) for a in usable if not a.exact}
+    general = [analysis for analysis in analyses if not analysis.exact]
     # A graph for any shape serves as well as an exact one that makes the same repairs.
-    usable = [a for a in usable if not (a.exact and (a.flags, _repairs_of(a)) in general)]
+    usable = [
+        a for a in analyses if not (a.obstacle or a.exact and any(map(a.repairs_as, general)))
+    ]
     variants = [Variant(model, analysis, signature) for analysis in usable]
     written = {(id(table), key) for variant in variants for table, key in variant.written_state}
     for variant in variants:  # As a train call moves the statistics that an eval call saved.
@@ -75,11 +76,6 @@ def variants_of(model: nn.Module, analyses: list[Analysis], signature: Signature
             (id(table), key) in written for table, key in variant.saved_state
         )
     return variants
-
-
-def _repairs_of(analysis: Analysis) -> frozenset[Any]:
-    repairs = analysis.plan.repairs.items()
-    return frozenset(Counter((type(r), f[0].writer.write_place) for r, f in repairs if f).items())
 
 
 def _at(locations: list[Location]) -> list[Tensor]:

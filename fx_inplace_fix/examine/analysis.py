@@ -11,7 +11,7 @@ from torch import nn
 from ..core.errors import UsageError
 from ..core.hazard import Hazard, Obstacle, merged
 from ..core.models import forward_of
-from ..pipeline import Analysis, analyse, analyse_model, analyse_modes, in_mode
+from ..pipeline import Analysis, analyse, analyse_any_shape, analyse_modes, in_mode
 from ..report.report import Report
 from ..trace.signature import Call, Signature
 from ..trace.tracer import collection_paused
@@ -19,18 +19,18 @@ from .trial import observe, trial
 
 
 def report_on(model: nn.Module, examples: Call | None, built_in: str | None) -> Report:
+    extras = nn.Module()
     with collection_paused():
-        analyses = analyse_model(model, examples, nn.Module())
-    modes = list(dict.fromkeys(analysis.flags for analysis in analyses))
-    own = analyses[: len(modes)]  # The rest are for any shape, or for optional arguments.
-    general = analyses[len(modes) :] if examples else own
+        general = analyse_any_shape(model, examples, extras)
+        first_call = [analysis for analysis in general if analysis.call is general[0].call]
+        own = analyse_modes(model, examples, extras, exact=True) if examples else first_call
     graphs = [g if a.obstacle and not g.obstacle else a for a, g in zip(own, general)]
     tiers: dict[str, Obstacle | None] = {}
     for analysis in graphs:
         tiers.setdefault(analysis.mode, analysis.obstacle)
 
     if examples is None:
-        traces = own + [a for a in analyses[len(modes) :] if a.trace.complete]
+        traces = own + [a for a in general[len(own) :] if a.trace.complete]
         complete = all(analysis.trace.complete for analysis in own)
         traces += [] if complete else list(_parts_of(model))
         hazards = [hazard for analysis in traces for hazard in analysis.hazards.values()]

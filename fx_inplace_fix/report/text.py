@@ -31,6 +31,8 @@ def printable(text: str) -> str:
 def headline(hazard: Hazard) -> str:
     writer = (hazard.writer or "an unseen writer").replace("__setitem__", "item assignment")
     writer = writer if " " in writer else f"`{writer}`"
+    if hazard.cause in (Cause.OPTIMIZER_STEP, Cause.CARRIED_GRAPH):
+        writer = f"a weight update ({writer})"
     if hazard.cause in _REFUSED:
         return f"{writer} {_REFUSED[hazard.cause]}"
     when = {Kind.NEXT_CALL: " in the next call", Kind.UNSEEN_WRITE: " unnoticed"}.get(

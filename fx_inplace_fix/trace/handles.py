@@ -90,13 +90,14 @@ class Handles:
                         if not tensor.requires_grad:
                             assumptions.tensor_at((table, key))
 
-    def example_of(self, traced: Traced) -> Tensor | None:
+    def example_of(self, traced: Traced, copy: bool = True) -> Tensor | None:
         if traced.real is None:
             return traced.example.tensor
         self.consumed.add(traced)
         if traced.example.tensor is not None:
             return traced.example.tensor
-        return exact_copy(traced.real)  # Not kept, so that no second set of weights builds up.
+        # A copy is not kept, so that no second set of weights builds up.
+        return exact_copy(traced.real) if copy else traced.real.detach()
 
     def has_example(self, traced: Traced) -> bool:
         return traced.real is not None or traced.example.tensor is not None

@@ -135,9 +135,11 @@ class Recorder:
                 if slot in known.writes and traced.real is None:
                     traced.example.tensor = None
             return _outline("*" if "*" in known.returns else next(iter(known.returns))), known
-        result, measured = self._execute(callee, args, kwargs, operands)
+        # A stock layer that only reads its operands can have the model's own, and no copies.
+        only_reads = isinstance(callee, nn.Module) and known and not (known.writes or known.aliases)
+        result, measured = self._execute(callee, args, kwargs, operands, copy=not only_reads)
+        self.depends_on_layouts |= known is None or "*" in measured.returns
         if known is None:
-            self.depends_on_layouts = True
             return result, measured
         if not self.exact:
             return result, known
@@ -146,8 +148,8 @@ class Recorder:
             kept |= Effects(aliases=known.aliases)  # Other shapes may give a view, not a copy.
         return result, measured | kept
 
-    def _execute(self, callee: Any, args: Any, kwargs: Any, operands: Operands) -> Any:
-        examples: dict[Traced, Any] = {t: self.handles.example_of(t) for _, t in operands}
+    def _execute(self, callee: Any, args: Any, kwargs: Any, operands: Operands, copy: bool) -> Any:
+        examples: dict[Traced, Any] = {t: self.handles.example_of(t, copy) for _, t in operands}
         samples = [Sample(slot, examples[t], t.value.requires_grad) for slot, t in operands]
         used: dict[Traced, Tensor] = {}
 
