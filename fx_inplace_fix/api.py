@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx, nn
 
-from .core.hazard import Cause
+from .core.hazard import UNDECIDED
 from .core.models import as_module
 from .core.places import here
 from .dropin.module import Converted, convert, original_of
@@ -63,7 +63,7 @@ def analyze(
     examples, caller = examples_of(module, example_inputs, example_kwargs), here()
     report = report_on(module, examples, caller.file if caller else None)
     if isinstance(model, Converted):  # It mends all the others.
-        report.hazards[:] = [h for h in report.hazards if h.cause is Cause.PARAMETER]
+        report.hazards[:] = [h for h in report.hazards if h.cause in UNDECIDED]
     return report
 
 

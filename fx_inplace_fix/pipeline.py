@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from torch import fx, nn
 
@@ -84,15 +85,20 @@ def analyse(
         obstacle = Obstacle(
             f"no graph repair is provably right for `{writer.name}`", writer.write_place
         )
-    flags = tuple(module.training for module in model.modules())
+    flags = tuple(state["training"] for state in _states_of(model))
     return Analysis(
         model, flags, call, exact, traced, flow, findings, hazards, plan, repaired, obstacle
     )
 
 
+def _states_of(model: nn.Module) -> list[dict[str, Any]]:
+    """A scripted or compiled part keeps its mode elsewhere, and is never traced."""
+    return [vars(module) for module in model.modules() if "training" in vars(module)]
+
+
 def each_mode(model: nn.Module) -> Iterator[list[bool]]:
     """The `training` flags as they are now, then all on and all off."""
-    now = [module.training for module in model.modules()]
+    now = [state["training"] for state in _states_of(model)]
     yield now
     yield from (flags for flags in ([True] * len(now), [False] * len(now)) if flags != now)
 
@@ -100,7 +106,7 @@ def each_mode(model: nn.Module) -> Iterator[list[bool]]:
 @contextmanager
 def in_mode(model: nn.Module, flags: Sequence[bool]) -> Iterator[None]:
     """Sets the flags directly: an override of `train()` may do more, such as merging weights."""
-    states = [vars(module) for module in model.modules()]
+    states = _states_of(model)
     before = [state["training"] for state in states]
     try:
         for state, flag in zip(states, flags):

@@ -280,6 +280,18 @@ def test_a_write_to_a_parameter_is_an_error_with_the_choices():
         make_autograd_safe(model)(batch())
 
 
+def test_a_write_to_a_view_from_no_grad_is_an_error_with_the_choices():
+    def forward(self, x):
+        h = self.a(x)
+        with torch.no_grad():
+            view = h[:, :2]
+        return view.mul_(2), h
+
+    assert [h.kind for h in analyze(net(forward), batch()).hazards] == [Kind.NO_GRAD_VIEW]
+    with pytest.raises(InplaceError, match="take the view outside too"):
+        make_autograd_safe(net(forward))(batch())
+
+
 def test_the_next_calls_write_is_a_hazard():
     (hazard,) = analyze(net(the_memory_is_a_buffer)).hazards
     assert (hazard.kind, hazard.tensor) == (Kind.NEXT_CALL, "scale")

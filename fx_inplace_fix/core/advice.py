@@ -67,6 +67,10 @@ ADVICE = {
         "A full backward hook or a custom Function passed this tensor through, so it cannot be "
         f"written. Rewrite the op out of place (`inplace=False`), or clone first. {_CONVERT}"
     ),
+    "no-grad-view": (
+        "This view was taken under `torch.no_grad()`, and is written outside it. To record the "
+        "write, take the view outside too. To hide it from autograd, write under `no_grad`."
+    ),
     "leaf": (
         "A leaf that requires grad cannot be written. Rewrite the op out of place, or clone the "
         f"leaf first. {_CONVERT}"

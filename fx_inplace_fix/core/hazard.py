@@ -19,6 +19,7 @@ class Kind(StrEnum):
     UNSEEN_WRITE = "unseen-write"
     SPLIT_OUTPUT = "split-output"
     PASSED_THROUGH = "passed-through"
+    NO_GRAD_VIEW = "no-grad-view"
     LEAF = "leaf"
     OUT_ARGUMENT = "out-argument"
 
@@ -40,6 +41,7 @@ class Cause(StrEnum):
     UNKNOWN_WRITER = "unknown-writer"
     SPLIT_OUTPUT = "split-output"
     PASSED_THROUGH = "passed-through"
+    NO_GRAD_VIEW = "no-grad-view"
     LEAF = "leaf"
     PARAMETER = "parameter"
     OUT_ARGUMENT = "out-argument"
@@ -49,10 +51,13 @@ class Cause(StrEnum):
 REFUSED = {
     Cause.SPLIT_OUTPUT: Kind.SPLIT_OUTPUT,
     Cause.PASSED_THROUGH: Kind.PASSED_THROUGH,
+    Cause.NO_GRAD_VIEW: Kind.NO_GRAD_VIEW,
     Cause.LEAF: Kind.LEAF,
     Cause.PARAMETER: Kind.LEAF,
     Cause.OUT_ARGUMENT: Kind.OUT_ARGUMENT,
 }
+# The refused writes that have no single right meaning, and so no repair.
+UNDECIDED = Cause.PARAMETER, Cause.NO_GRAD_VIEW
 
 
 @dataclass(frozen=True)

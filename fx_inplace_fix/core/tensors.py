@@ -51,6 +51,8 @@ def is_parameter(tensor: Tensor) -> bool:
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:
+    if a.is_nested and b.is_nested:
+        return a.size(0) == b.size(0) and all(map(same_values, a.unbind(), b.unbind()))
     if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
         return False
     if a.layout is not torch.strided:
@@ -79,6 +81,7 @@ def special_view(tensor: Tensor) -> Cause | None:
 
 _SPECIAL_VIEWS = {
     private.ViewOrigin.MULTI_OUTPUT_NODE: Cause.SPLIT_OUTPUT,
+    private.ViewOrigin.NO_GRAD_MODE: Cause.NO_GRAD_VIEW,
     private.ViewOrigin.IN_CUSTOM_FUNCTION: Cause.PASSED_THROUGH,
 }
 

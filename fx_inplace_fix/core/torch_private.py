@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from operator import attrgetter
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils.hooks import BackwardHook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -144,6 +145,11 @@ def _pop_modes() -> list[Any]:
 def _push_modes(modes: list[Any]) -> None:
     for mode in modes:
         _C._push_on_torch_function_stack(mode)
+
+
+def dispatch_modes_off() -> Any:
+    any_on = _C._len_torch_dispatch_stack()
+    return _python_dispatch._disable_current_modes() if any_on else nullcontext()
 
 
 # Operators.

@@ -167,6 +167,11 @@ def convert(model: nn.Module, examples: Call | None, outside_writes: bool) -> An
             f"A {type(model).__name__} changes its own class in its first call, which would undo "
             "the conversion. Run one batch through it first, or wrap it in an `nn.Sequential`."
         )
+    if type(model).__basicsize__ > nn.Module.__basicsize__:
+        raise UsageError(
+            f"`{type(model).__name__}` keeps state outside its `__dict__`, which cannot be shared. "
+            "Wrap it in another module, such as an `nn.Sequential`, and convert that."
+        )
     return _dress(blank(), model, examples, outside_writes)
 
 

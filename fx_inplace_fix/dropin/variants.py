@@ -66,10 +66,8 @@ class Variant:
 def variants_of(model: nn.Module, analyses: list[Analysis], signature: Signature) -> list[Variant]:
     general = [analysis for analysis in analyses if not analysis.exact]
     # A graph for any shape serves as well as an exact one that makes the same repairs.
-    usable = [
-        a for a in analyses if not (a.obstacle or a.exact and any(map(a.repairs_as, general)))
-    ]
-    variants = [Variant(model, analysis, signature) for analysis in usable]
+    needed = [a for a in analyses if not (a.exact and any(map(a.repairs_as, general)))]
+    variants = [Variant(model, a, signature) for a in needed if a.obstacle is None]
     written = {(id(table), key) for variant in variants for table, key in variant.written_state}
     for variant in variants:  # As a train call moves the statistics that an eval call saved.
         variant.needs_guard |= any(

@@ -64,12 +64,16 @@ def _structure_of(model: nn.Module) -> Assumptions:
 
 def _functions_of(model: nn.Module) -> Iterator[types.FunctionType]:
     """Each forward, and the methods and functions of its own package that it names."""
-    pending = [(cls, cls.forward) for cls in {type(module) for module in model.modules()}]
+    classes = {type(module) for module in model.modules()}
+    pending = [(cls, inspect.getattr_static(cls, "forward")) for cls in classes]
     pending.append((type(model), forward_of(model)))
     seen = set()
     while pending:
         cls, function = pending.pop()
-        function = inspect.unwrap(getattr(function, "__func__", function))
+        if isinstance(function, types.MethodType | staticmethod):
+            function = function.__func__
+        if isinstance(function, types.FunctionType):
+            function = inspect.unwrap(function)
         if not isinstance(function, types.FunctionType) or function in seen:
             continue
         seen.add(function)

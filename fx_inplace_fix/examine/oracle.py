@@ -17,7 +17,15 @@ from ..core.torch_private import base_of
 from ..effects.calls import map_tensors, short_name
 from ..effects.writes import SPLITS
 
-_HOOKS = (lambda t: t if is_filled_later(t) else t.clone()), lambda copy: copy
+
+def _clone(tensor: Tensor) -> Tensor:
+    if is_filled_later(tensor):
+        return tensor
+    with torch.enable_grad():  # Inside `torch.func`, outer transforms need the copy's history.
+        return tensor.clone().detach_()
+
+
+_HOOKS = _clone, lambda copy: copy
 
 
 class BackwardHookFunction(torch.autograd.Function):
@@ -51,6 +59,7 @@ def clone_on_save(copy_views: bool = False) -> Iterator[None]:
 
     handlers = {
         intercept.FUNCTION_APPLY: on_function,
+        intercept.FORBID_HOOKS: lambda forbid, *why: None,
         intercept.PUSH_HOOKS: lambda push, *theirs: push(*_HOOKS),
     }
     with intercept.Intercepted(handlers), torch.autograd.graph.saved_tensors_hooks(*_HOOKS):
@@ -62,6 +71,10 @@ def refusals_avoided() -> Iterator[None]:
     """Also makes no tensor that refuses a write. Its copies may change the forward."""
     with clone_on_save(copy_views=True), _Writable():
         yield
+
+
+def _copy_into(out: Tensor, result: Tensor) -> Tensor:
+    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
 
 def _copy_if_view(tensor: Tensor) -> Tensor:
@@ -81,8 +94,10 @@ class _Writable(TorchFunctionMode):
             return args[0].add_(torch.zeros((), requires_grad=True))
         out = kwargs.pop("out", None)
         result = function(*args, **kwargs)
+        if isinstance(out, Tensor):
+            return _copy_into(out, result)
         if out is not None:
-            return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+            return type(result)(list(map(_copy_into, out, result)))
         if name in SPLITS:
             return tuple(
                 args[0].as_strided(p.shape, p.stride(), p.storage_offset()) for p in result

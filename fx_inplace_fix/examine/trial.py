@@ -85,17 +85,19 @@ def observe(model: nn.Module, examples: Call) -> list[Hazard]:
     observer = Observer(raises=False)
     with trial(model, examples) as first, suppress(InplaceError):
         second = Call(*tree_map_only(Tensor, Copies(), (first.args, first.kwargs)))
-        with Mender(observer.refused), Observation(observer):
-            with misfit_explained():
-                try:
-                    outputs = tensors_of(call_model(model, *first.args, **first.kwargs))
-                except RuntimeError as error:
-                    if not is_refusal(error):
-                        raise
-                    return observer.hazards
+        with Mender(observer.refused), Observation(observer), misfit_explained():
+            try:
+                outputs = tensors_of(call_model(model, *first.args, **first.kwargs))
+            except RuntimeError as error:
+                if not is_refusal(error):
+                    raise
+                return observer.hazards
             with suppress(Exception):  # Some models cannot be called twice on one cache.
                 call_model(model, *second.args, **second.kwargs)
             outputs = [output for output in outputs if output.requires_grad]
-            with suppress(RuntimeError):  # What backward has met until then still counts.
+            try:
                 call_model(torch.autograd.backward, outputs, [torch.ones_like(o) for o in outputs])
+            except RuntimeError:
+                if not observer.hazards:  # Otherwise they are the likely reason.
+                    raise
     return observer.hazards

@@ -17,6 +17,7 @@ _GUTTER = "bold blue"
 _REFUSED = {
     Cause.SPLIT_OUTPUT: "writes to a piece of a split tensor, which PyTorch refuses",
     Cause.PASSED_THROUGH: "writes to what a hook or Function passed through, which PyTorch refuses",
+    Cause.NO_GRAD_VIEW: "writes to a view that was taken under `no_grad`, which PyTorch refuses",
     Cause.LEAF: "writes to a leaf that requires grad, which PyTorch refuses",
     Cause.PARAMETER: "writes to a parameter while autograd records, which PyTorch refuses",
     Cause.OUT_ARGUMENT: "has `out=` and inputs that require grad, which PyTorch refuses",

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from ..core import torch_private as private
@@ -77,7 +78,7 @@ class Region(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
-        results = [*tensors_in(result)]
+        results = [] if is_dynamo_compiling() else [*tensors_in(result)]
         if results and not (private.may_be_sharded() and _is_inside_fsdp()):
             written = {id(tensor) for tensor in written_by(function, args, kwargs or {})}
             read = [t for t in tensors_in((args, kwargs)) if id(t) not in written]
@@ -90,7 +91,7 @@ class Region(TorchFunctionMode):
         return result
 
     def _hold(self, tensor: Tensor) -> list[Callable[[], Any]]:
-        with private.torch_function_off():
+        with private.torch_function_off(), private.dispatch_modes_off():
             return [scope.hold(tensor) for scope in self.scopes]
 
     def _meet(self, tensors: list[Tensor]) -> list[Tensor]:

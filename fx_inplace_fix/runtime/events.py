@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from ..core.hazard import Cause
 from ..core.places import Spot
+from ..core.tensors import is_ordinary
 
 
 class ModuleCall(NamedTuple):
@@ -67,6 +69,8 @@ class Saved:
 
 def extent_of(tensor: Tensor) -> range:
     """The bytes of its storage between a tensor's first element and its last."""
+    if not is_ordinary(tensor):
+        return range(sys.maxsize)
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     start, size = int(tensor.storage_offset()), tensor.element_size()
     return range(start * size, (start + last + 1) * size)

@@ -96,6 +96,8 @@ class Histories:
 
     def cause_of(self, target: Tensor) -> Cause | None:
         views = self.views.get(_memory_of(target), _Views())
+        if special_view(target) is Cause.NO_GRAD_VIEW:
+            return Cause.NO_GRAD_VIEW
         is_passed = views.passed_in_bulk and special_view(target)
         return leaf_refusal(target) or (Cause.PASSED_THROUGH if is_passed else special_view(target))
 

@@ -17,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core import torch_private as private
 from ..core.advice import ADVICE
 from ..core.errors import InplaceError, is_refusal
-from ..core.hazard import Cause
+from ..core.hazard import UNDECIDED, Cause
 from ..core.places import Spot, call_model, here, place_of, spot
 from ..core.state import reachable, replace_tensors
 from ..core.tensors import is_parameter, root_of
@@ -185,11 +185,9 @@ class Mender(TorchFunctionMode):
             if cause is Cause.LEAF and leaf.grad is not None and not _in_model_call():
                 cause = Cause.PARAMETER  # A hand-written update that lacks its `no_grad`.
             self._mended(cause, target, function)
-            if cause is Cause.PARAMETER:
-                raise InplaceError(
-                    f"`{short_name(function)}` at {here()} writes to a leaf that is being trained. "
-                    + ADVICE[cause]
-                )
+            if cause in UNDECIDED:
+                write = f"`{short_name(function)}` at {here()}"
+                raise InplaceError(f"{write} has no single right meaning. {ADVICE[cause]}")
             is_own = made_at is True or bool(made_at and now and made_at[0] is now[0])
             self.histories.make_writable(target, is_own)
         stale = self.histories.note_write(target)

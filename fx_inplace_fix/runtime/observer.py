@@ -153,7 +153,7 @@ class Observer(TorchFunctionMode):
 
     def check(self, saved: Saved, is_checked: bool) -> bool:
         """Notes a change of `saved`. `is_checked` says whether PyTorch would compare versions."""
-        with private.torch_function_off(), private.transforms_off():
+        with private.torch_function_off(), private.transforms_off(), private.dispatch_modes_off():
             raises = is_checked and version_of(saved.tensor) != saved.version
             changed = raises or (saved.copy is not None and differs(saved.tensor, saved.copy))
         stepped = saved.is_weight and saved.epoch.opened_by
@@ -190,7 +190,7 @@ class Observer(TorchFunctionMode):
                 )
 
     def _report(self, saved: Saved, raises: bool, steps_since: set[Any]) -> Hazard:
-        with private.torch_function_off():
+        with private.torch_function_off(), private.dispatch_modes_off():
             write = culprit(saved)
             is_carried = write is not None and write.spot[0] in steps_since
             name = self.names.of_saved(saved)
@@ -240,6 +240,7 @@ private.never_compile(Observer.__torch_function__)
 _REFUSED_NAMES = {
     Cause.SPLIT_OUTPUT: "an output of split, chunk or unbind",
     Cause.PASSED_THROUGH: "a tensor that a backward hook or custom Function passed through",
+    Cause.NO_GRAD_VIEW: "a view that was taken under no_grad",
     Cause.LEAF: "a leaf that requires grad",
     Cause.PARAMETER: "a parameter",
     Cause.OUT_ARGUMENT: "the `out=` argument",

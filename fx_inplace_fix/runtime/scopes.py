@@ -76,9 +76,19 @@ def _hooks_over(top: Hooks | None) -> Hooks:
     for scope in _in_force():
         hooks = scope.wrap(hooks)
     assert hooks is not None
+    if foreign:  # A selective checkpoint counts the ops of both passes, and must not see ours.
+        hooks = _unseen_by_modes(hooks[0]), hooks[1]
     private.never_compile(*hooks)
     hooks[0].foreign = foreign  # type: ignore[union-attr]
     return hooks
+
+
+def _unseen_by_modes(inner: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    def pack(tensor: Tensor) -> Any:
+        with private.dispatch_modes_off():
+            return inner(tensor)
+
+    return pack
 
 
 def _on_push(push: Callable[..., None], *hooks: Any) -> None:
@@ -122,6 +132,7 @@ def _on_checkpoint(
         yield from steps(region.recompute, *args, **kwargs)
 
 
+private.never_compile(_on_function, Region.__torch_function__)
 _INTERCEPTED = intercept.Intercepted(
     {
         intercept.PUSH_HOOKS: _on_push,

@@ -32,6 +32,8 @@ class Outcome:
         step.saves = self._values(self.saved)
         step.writes = self._values(effects.writes)
         step.statistics = self._values(effects.unseen)
+        if needs and any(map(_was_taken_without_grad, step.writes)):
+            raise Untraceable("it writes to a view that was taken under `no_grad`")
 
     def returned(self, result: Any, arguments: list[Tensor]) -> Any:
         self.arguments = arguments
@@ -140,6 +142,11 @@ def result_name(step: Step) -> str:
 
 def rebuild_sequence(kind: type, items: list[Any]) -> Any:
     return kind(*items) if hasattr(kind, "_fields") else kind(items)
+
+
+def _was_taken_without_grad(value: Value) -> bool:
+    first = value.identity
+    return first.alias is Alias.VIEW and first.step is not None and not first.step.grad_enabled
 
 
 def _size_of(example: Tensor | None) -> int | None:

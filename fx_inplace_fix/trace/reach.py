@@ -246,6 +246,8 @@ class Reach:
         for key in TENSOR_TABLES:
             self._hold(state[key], state[key], name)
         self._hold(state, state, name)
+        if isinstance(module, nn.ParameterList | nn.ParameterDict):  # They compute their names.
+            self._follow(state, TENSOR_TABLES[0])
         children = state[CHILDREN]
         self.seen[id(children)] = children
         self.copies.append((Saved(children), name))

@@ -50,6 +50,8 @@ class Recorder:
             has_twin = self._twin_keeps_layout(callee, args, given)
         result, effects = self._effects(callee, args, given, operands, known)
 
+        if any(sum(slot == written for slot, _ in operands) > 1 for written in effects.writes):
+            raise Untraceable("it writes a list of tensors in one call")
         step = self.add_step(
             callee, self._node(callee, args, kwargs), [t.value for _, t in operands]
         )
