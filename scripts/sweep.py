@@ -93,7 +93,7 @@ def main():
                 result, notes = examine(build)
             except Exception as error:
                 result, notes = {"models": True}, [f"FAILED {type(error).__name__}: {error}"]
-            totals[f"{collection} {task}"].update(result)
+            totals[f"{collection} {task}"].update({key: int(yes) for key, yes in result.items()})
             failed |= bool(result.get("false alarms")) or not result.get("found")
             flags = ["FALSE ALARM"] * bool(result.get("false alarms"))
             flags += ["MISSED"] * (result.get("found") is False)
