@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune, rnn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from fx_inplace_fix import analyze, make_autograd_safe, verify
+from fx_inplace_fix import UsageError, analyze, make_autograd_safe, verify
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -90,3 +90,12 @@ def test_is_found_and_repaired_in_both_modes(name, examples):
 
 def test_a_parameter_list_gets_a_graph():
     assert analyze(MODELS["parameter list"]()).tier == "graph"
+
+
+def test_a_backward_that_fails_is_not_called_healthy():
+    def forward(self, x):
+        h = self.a(x)
+        return torch.special.zeta(h.abs() + 2, 2) if h.isfinite().all() else h
+
+    with pytest.raises(UsageError, match="derivative"):
+        analyze(net(forward), batch())
