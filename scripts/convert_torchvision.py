@@ -36,7 +36,8 @@ MODELS = {
 
 def show_graphs(model, name, options):
     report = analyze(model)
-    lines = report.diff().splitlines()
+    diff = report.diff()
+    lines = diff.splitlines()
     print(f"Hazards: {sum(hazard.count for hazard in report.hazards)}. Tier: {report.tier}.")
     print(f"In-place ops kept: {report.kept}.")
     shown = lines if options.full else lines[:SHOWN_LINES]
@@ -45,7 +46,7 @@ def show_graphs(model, name, options):
         print(f"... {len(lines) - len(shown)} more lines (--full prints them all)")
     if options.save:
         before, after = report.graphs()["train"]
-        for suffix, text in (("before.txt", before), ("after.txt", after), ("diff", report.diff())):
+        for suffix, text in (("before.txt", before), ("after.txt", after), ("diff", diff)):
             (options.save / f"{name}.{suffix}").write_text(text, encoding="utf-8")
 
 

@@ -34,8 +34,9 @@ def check(target: Target, form: str) -> int:
 def diff(target: Target) -> int:
     with _prints_to_stderr():
         report = _analyze(target)[1]
-    click.echo(report.diff(), nl=False)
-    if not report.diff():
+    changes = report.diff()
+    click.echo(changes, nl=False)
+    if not changes:
         why = f"the model runs guarded, because {report.obstacle}" if report.obstacle else ""
         click.echo(f"No graph is changed: {why or 'there is nothing to repair'}.", err=True)
     return int(bool(report.hazards))

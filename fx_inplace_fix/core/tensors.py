@@ -60,15 +60,17 @@ def same_values(a: Tensor, b: Tensor) -> bool:
     return a.is_meta or torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
+def span_of(tensor: Tensor) -> int:
+    """How many elements of its storage a tensor covers, from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
 def exact_copy(tensor: Tensor) -> Tensor:
     """A detached copy with the same strides, even where they overlap or leave gaps."""
     tensor = tensor.detach()
-    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+    if not is_ordinary(tensor) or tensor.numel() == 0 or tensor.is_quantized:
         return tensor.clone()
-    if tensor.numel() == 0 or tensor.is_quantized:
-        return tensor.clone()
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    copy = tensor.as_strided((span,), (1,)).clone()
+    copy = tensor.as_strided((span_of(tensor),), (1,)).clone()
     return copy.as_strided(tensor.shape, tensor.stride()).detach()
 
 

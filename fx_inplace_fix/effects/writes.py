@@ -15,6 +15,7 @@ from .calls import key_of, name_of, short_name, slots_of, tensors_in
 
 Finder = Callable[[tuple[Any, ...], Mapping[str, Any]], list[Tensor]]
 
+MAKES_LEAF = frozenset({"requires_grad_", "requires_grad ="})
 SPLITS = frozenset({"split", "split_with_sizes", "chunk", "unbind"})
 # The parameter that each collective fills. Collectives need a process group, so no sample has them.
 COLLECTIVES = {

@@ -15,7 +15,7 @@ from ..core import intercept
 from ..core.tensors import is_filled_later
 from ..core.torch_private import base_of
 from ..effects.calls import map_tensors, short_name
-from ..effects.writes import SPLITS
+from ..effects.writes import MAKES_LEAF, SPLITS
 
 
 def _clone(tensor: Tensor) -> Tensor:
@@ -86,11 +86,7 @@ class _Writable(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs, name = dict(kwargs or {}), short_name(function)
-        if (
-            name in ("requires_grad_", "requires_grad =")
-            and all(args[1:])
-            and not args[0].requires_grad
-        ):
+        if name in MAKES_LEAF and all(args[1:]) and not args[0].requires_grad:
             return args[0].add_(torch.zeros((), requires_grad=True))
         out = kwargs.pop("out", None)
         result = function(*args, **kwargs)

@@ -11,6 +11,7 @@ from torch import nn
 
 from ..core.places import Owner, owner_of
 from .source import CannotPatch, Source, Sources
+from .syntax import called_name
 
 Site = tuple[Source, ast.Call]
 
@@ -24,15 +25,14 @@ class Constructors:
             for parent in model.modules()
             for name, child in parent.named_children()
         }
-        self.found: dict[int, Site | None] = {}
+        self.found: dict[int, tuple[Source, ast.expr] | None] = {}
 
     def flag_of(self, layer: nn.Module) -> tuple[Source, ast.expr] | None:
         """The `True` that makes `layer` work in place, if exactly one call can have made it."""
         if id(layer) not in self.found:
-            sites = [site for site in self._sites(layer) if _flag(site[1], layer)]
-            self.found[id(layer)] = sites[0] if len(sites) == 1 else None
-        site = self.found[id(layer)]
-        return site and (site[0], _flag(site[1], layer))
+            flags = [(s, flag) for s, call in self._sites(layer) if (flag := _flag(call, layer))]
+            self.found[id(layer)] = flags[0] if len(flags) == 1 else None
+        return self.found[id(layer)]
 
     def _sites(self, module: nn.Module) -> list[Site]:
         if id(module) not in self.parents:
@@ -81,21 +81,16 @@ class Constructors:
         return found  # type: ignore[return-value]
 
 
-def _called_name(node: Any) -> str | None:
-    function = node.func if isinstance(node, ast.Call) else None
-    return getattr(function, "attr", None) or getattr(function, "id", None)
-
-
 def _makes(node: Any, module: nn.Module) -> bool:
-    return _called_name(node) == type(module).__name__
+    return called_name(node) == type(module).__name__
 
 
 def _lists(call: ast.Call, sequence: nn.Sequential) -> bool:
     """Whether the call's arguments can be the layers of `sequence`, one for one."""
     if len(call.args) != len(sequence) or any(isinstance(arg, ast.Starred) for arg in call.args):
         return False
-    named = ((_called_name(arg), layer) for arg, layer in zip(call.args, sequence))
-    return all(name == type(layer).__name__ for name, layer in named if hasattr(nn, name or "?"))
+    named = ((called_name(arg), layer) for arg, layer in zip(call.args, sequence))
+    return all(name == type(layer).__name__ for name, layer in named if hasattr(nn, name))
 
 
 def _flag(call: ast.Call, layer: nn.Module) -> Any:

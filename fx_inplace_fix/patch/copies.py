@@ -43,7 +43,7 @@ def copy_result(lines: Lines, value: Value) -> list[Edit]:
         if step.passage.output is not value:
             raise CannotPatch("the tensor never leaves the torch container that makes it")
     elif not syntax.is_own_call(step, node):
-        raise CannotPatch("the op runs inside torch, and has no expression of its own")
+        raise CannotPatch(syntax.INSIDE_TORCH)
     lines.once(_check_fresh, step.place)
     if isinstance(node, ast.AugAssign) and isinstance(node.target, ast.Name):
         return [source.after_statement(node, f"{node.target.id} = {node.target.id}.clone()")]

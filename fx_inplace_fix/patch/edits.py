@@ -67,7 +67,7 @@ def _separate_views(lines: Lines, step: Step) -> list[Edit]:
 def _compute_then_copy(lines: Lines, step: Step) -> list[Edit]:
     source, node = lines.sources.at(step.place)
     if not (isinstance(node, ast.Call) and syntax.is_own_call(step, node)):
-        raise CannotPatch("the op runs inside torch, and has no expression of its own")
+        raise CannotPatch(syntax.INSIDE_TORCH)
     ordered = sorted([*node.args, *node.keywords], key=source.start)
     out: Any = ordered[-1]
     if getattr(out, "arg", None) != "out" or not lines.analysis_of[step].exact or step.resizes_out:

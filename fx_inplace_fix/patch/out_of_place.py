@@ -89,7 +89,7 @@ def _is_only(name: str | None, holders: Any) -> bool:
 
 
 def _has_plain_twin(lines: Lines, step: Step) -> bool:
-    """Source has no `like(...)`, so the twin must give the same dtype by itlines."""
+    """Source has no `like(...)`, so the twin must give the same dtype by itself."""
     analysis = lines.analysis_of[step]
     is_certain = analysis.exact or len(step.operands) == 1
     return step.has_twin and (is_certain or not lines.once(_mixes_dtypes, analysis))

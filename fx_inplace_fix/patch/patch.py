@@ -7,6 +7,7 @@ import difflib
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 
 from ..core.hazard import Hazard
@@ -71,7 +72,7 @@ def make_patch(
     edits: dict[Source, list[Edit]] = defaultdict(list)
     understood: set[object] = set()
     lines = Lines(analyses, built_in)
-    for analysis in analyses if hazards else ():
+    for analysis in analyses:
         found, left = _replan(analysis, lines)
         for edit in found:
             edits[edit.source].append(edit)
@@ -95,10 +96,11 @@ def make_patch(
 
 def _replan(analysis: Analysis, lines: Lines) -> tuple[list[Edit], dict[Finding, str]]:
     reasons: dict[Repair, str] = {}
+    edits_of = cache(partial(edits_for, lines))
 
     def is_editable(repair: Repair) -> bool:
         try:
-            edits_for(lines, repair)
+            edits_of(repair)
         except CannotPatch as reason:
             reasons[repair] = str(reason)
         return repair not in reasons
@@ -109,7 +111,7 @@ def _replan(analysis: Analysis, lines: Lines) -> tuple[list[Edit], dict[Finding,
         finding: reasons.get(first_choice.get(finding), "no edit is provably right")  # type: ignore[arg-type]
         for finding in plan.unrepaired
     }
-    return [edit for repair in plan.repairs for edit in edits_for(lines, repair)], left
+    return [edit for repair in plan.repairs for edit in edits_of(repair)], left
 
 
 def _line(place: Place | None) -> object:

@@ -12,6 +12,7 @@ from ..trace.records import Step, Value
 from .source import CannotPatch, Edit, Source
 
 _NEEDS_NO_BRACKETS = ast.Name, ast.Attribute, ast.Call, ast.Subscript
+INSIDE_TORCH = "the op runs inside torch, and has no expression of its own"
 
 
 def cloned(source: Source, node: Any) -> list[Edit]:
@@ -20,16 +21,20 @@ def cloned(source: Source, node: Any) -> list[Edit]:
     return source.around(node, "(", ").clone()")
 
 
+def called_name(node: Any) -> str:
+    """`f` for `f(x)` and for `a.f(x)`. Empty for any other node."""
+    function = node.func if isinstance(node, ast.Call) else None
+    return getattr(function, "attr", "") or getattr(function, "id", "")
+
+
 def is_own_call(step: Step, node: Any) -> bool:
     """Whether `node` calls this very op, and not some torch code that leads to it."""
     if step.passage is not None:
         return False
     if not isinstance(node, ast.Call):
         return name_of(step.callee).startswith("Tensor.") and step.node.op != "call_module"
-    called = getattr(node.func, "attr", None) or getattr(node.func, "id", "")
-    is_named = called == step.name or step.name.endswith(
-        f"_{called}"
-    )  # linalg.eigh is linalg_eigh.
+    called = called_name(node)  # `linalg.eigh` is traced as `linalg_eigh`.
+    is_named = called == step.name or step.name.endswith(f"_{called}")
     return is_named or step.node.op == "call_module" or step.saves_last
 
 
@@ -60,7 +65,7 @@ def operands_by_expression(step: Step, node: Any) -> list[tuple[Any, Value]]:
         plain = not any(isinstance(argument, ast.Starred) for argument in node.args)
         return [(a, v) for a, v in zip(node.args, step.passage.inputs) if v and plain]
     if not is_own_call(step, node):
-        raise CannotPatch("the op runs inside torch, and has no expression of its own")
+        raise CannotPatch(INSIDE_TORCH)
     args, kwargs = step.node.args, step.node.kwargs
     traced, written = slots_of(step.callee, args, kwargs), arguments_of(step, node)
     return [

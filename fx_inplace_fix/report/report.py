@@ -22,8 +22,10 @@ class Report(Contents):
 
     @cached_property
     def source_patch(self) -> Patch:
-        from ..patch.patch import make_patch
+        from ..patch.patch import Patch, make_patch
 
+        if not self.hazards:  # The traces may cost a forward pass.
+            return Patch()
         return make_patch(self.traces, self.hazards, self._built_in)
 
     def to_json(self) -> str:

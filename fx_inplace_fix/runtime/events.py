@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..core.hazard import Cause
 from ..core.places import Spot
-from ..core.tensors import is_ordinary
+from ..core.tensors import is_ordinary, span_of
 
 
 class ModuleCall(NamedTuple):
@@ -71,6 +71,5 @@ def extent_of(tensor: Tensor) -> range:
     """The bytes of its storage between a tensor's first element and its last."""
     if not is_ordinary(tensor):
         return range(sys.maxsize)
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
     start, size = int(tensor.storage_offset()), tensor.element_size()
-    return range(start * size, (start + last + 1) * size)
+    return range(start * size, (start + span_of(tensor)) * size)

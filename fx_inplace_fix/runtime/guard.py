@@ -74,8 +74,9 @@ class Guard(Scope):
     def wrap(self, below: Hooks | None) -> Hooks:
         # The graph keeps these hooks, so they must not keep the guard, which holds tensors.
         hooks = keeping_hooks(self.weights, strict=not self.outside_writes)
-        witnesses = [observation.subject.witness for observation in observers()]
-        return hooks if below is None else over(hooks, below, witnesses)
+        if below is None:
+            return hooks
+        return over(hooks, below, [observation.subject.witness for observation in observers()])
 
     def hold(self, tensor: Tensor) -> Callable[[], None]:
         seal, read_at = Seal([tensor.detach() if tensor.grad_fn else tensor], True), spot()

@@ -22,15 +22,14 @@ from ..core.places import Spot, call_model, here, place_of, spot
 from ..core.state import reachable, replace_tensors
 from ..core.tensors import is_parameter, root_of
 from ..effects.calls import map_tensors, short_name, tensors_in
-from ..effects.writes import SPLITS, finder_for, is_recorded, written_by
+from ..effects.writes import MAKES_LEAF, SPLITS, finder_for, is_recorded, written_by
 from ..repair.ops import write_out
 from .histories import Histories
 from .snapshots import unshare
 
-_MAKES_LEAF = frozenset({"requires_grad_", "requires_grad ="})
 _BACKWARD = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 # These ask about the leaf itself, and not about its values.
-_ABOUT_LEAF = frozenset({"grad", "grad =", "is_leaf", *_MAKES_LEAF})
+_ABOUT_LEAF = frozenset({"grad", "grad =", "is_leaf", *MAKES_LEAF})
 _MODEL_CALLS = getattr(*private.MODULE_CALL).__code__, call_model.__code__
 
 
@@ -43,7 +42,7 @@ class _Role(Enum):
 class _Roles(dict[Any, _Role]):
     def __missing__(self, function: Any) -> _Role:
         name = short_name(function)
-        if name in SPLITS | _MAKES_LEAF or name.startswith("resize") or function in _BACKWARD:
+        if name in SPLITS | MAKES_LEAF or name.startswith("resize") or function in _BACKWARD:
             return self.setdefault(function, _Role.SPECIAL)
         return self.setdefault(function, _Role.WRITER if finder_for(function) else _Role.PLAIN)
 
@@ -147,8 +146,8 @@ class Mender(TorchFunctionMode):
             self.histories.note_views(args[0], tensors_in(result))
         if name in SPLITS:
             self.histories.note_split(next(tensors_in((args, kwargs))))
-        elif name in _MAKES_LEAF or kwargs.get("requires_grad"):
-            self.own_leaves[args[0] if name in _MAKES_LEAF else result] = (
+        elif name in MAKES_LEAF or kwargs.get("requires_grad"):
+            self.own_leaves[args[0] if name in MAKES_LEAF else result] = (
                 _in_model_call() or spot()[0]
             )
         return result

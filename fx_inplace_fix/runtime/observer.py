@@ -151,14 +151,14 @@ class Observer(TorchFunctionMode):
                 Loan.of(tensor) if root.is_leaf and not is_weight else None,
             )
 
-    def check(self, saved: Saved, is_checked: bool) -> bool:
+    def check(self, saved: Saved, is_checked: bool) -> None:
         """Notes a change of `saved`. `is_checked` says whether PyTorch would compare versions."""
         with private.torch_function_off(), private.transforms_off(), private.dispatch_modes_off():
             raises = is_checked and version_of(saved.tensor) != saved.version
             changed = raises or (saved.copy is not None and differs(saved.tensor, saved.copy))
         stepped = saved.is_weight and saved.epoch.opened_by
         if not (changed or stepped):
-            return False
+            return
         key = private.backward_id()
         if key not in self.passes:
             self.passes[key] = _Pass()
@@ -170,7 +170,6 @@ class Observer(TorchFunctionMode):
             self.passes[key].steps_since.add(stepped.spot[0])
         if key == -1:
             self._end_pass(key)
-        return changed
 
     def witness(self, tensor: Tensor) -> Callable[[], str]:
         """For the guard, which raises its own error: reports the hazard, and gives its lines."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..core import torch_private as private
 from ..effects import calls
-from ..effects.writes import is_collective
+from ..effects.writes import MAKES_LEAF, is_collective
 from .assumptions import Assumptions
 from .outcome import written_in_place
 from .recorder import Recorder
@@ -71,7 +71,7 @@ class Ops:
         name = calls.short_name(function)
         if name in _SHAPE or name in _KIND or name == "requires_grad":
             return self._metadata(function, name, (*args, *kwargs.values()))
-        if name in ("requires_grad_", "requires_grad ="):
+        if name in MAKES_LEAF:
             return self._require_grad(args[0], *args[1:], **kwargs)
         if function is private.ASSERT:
             self.recorder.symbol(function, args, "nothing")
