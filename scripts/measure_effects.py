@@ -61,7 +61,8 @@ def probe(callee, args, kwargs, needs, mode=None):
         with mode or contextlib.nullcontext():
             return function(*calls.map_tensors(swap, args), **calls.map_tensors(swap, kwargs))
 
-    torch.manual_seed(0)
+    # `torch.manual_seed` takes a lock, and a finalizer can bring us here while that lock is held.
+    torch.default_generator.manual_seed(0)
     result, effects = measure(run, samples)
     changed = {s.slot for s, was in zip(samples, before) if not same(s.tensor, was)}
     return result, replace(

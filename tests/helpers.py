@@ -98,7 +98,7 @@ def run_python(*args, cwd=ROOT, **options):
     paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback}
-    options = {"capture_output": True, "text": True, "timeout": 600} | options
+    options = {"capture_output": True, "text": True, "timeout": 300} | options
     return subprocess.run([sys.executable, *map(str, args)], cwd=cwd, env=environment, **options)
 
 

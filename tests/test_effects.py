@@ -1,3 +1,4 @@
+import importlib
 import sys
 from dataclasses import fields
 
@@ -9,11 +10,15 @@ from fx_inplace_fix.effects import table
 from fx_inplace_fix.effects.writes import written_by
 
 
-def test_the_shipped_table_covers_what_the_installed_torch_does(monkeypatch):
+@pytest.fixture
+def measure_effects(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "scripts")
-    from measure_effects import measure_all
+    yield importlib.import_module("measure_effects")
+    del sys.modules["measure_effects"]
 
-    measured = measure_all()
+
+def test_the_shipped_table_covers_what_the_installed_torch_does(measure_effects):
+    measured = measure_effects.measure_all()
     assert len(measured) > 1400
     unknown = [key for key in measured if table.row(key) is None]
     assert len(unknown) < len(measured) / 50  # Such an op is guarded, which is safe.
@@ -24,7 +29,13 @@ def test_the_shipped_table_covers_what_the_installed_torch_does(monkeypatch):
         if key not in unknown
     }
     assert {key: facts for key, facts in lacking.items() if facts} == {}
-    del sys.modules["measure_effects"]
+
+
+def test_measuring_can_interrupt_a_call_that_seeds(measure_effects):
+    """The collector may close one of torch's sample generators anywhere, which calls torch."""
+    with torch.cuda._initialization_lock, measure_effects.Recorder() as recorder:
+        torch.ones(2).tanh()
+    assert dict(recorder.rows())["Tensor.tanh"].saves == {("->", "0")}
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ class Interception:
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name = owner, name
         self.handlers = _Handlers()
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # A finalizer may end a `with` block at any moment.
         self.users = 0
         self.original: Any = None
         self.replacement: Any = None
