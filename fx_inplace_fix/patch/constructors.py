@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import ast
 import inspect
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from torch import nn
@@ -13,7 +16,7 @@ from ..core.places import Owner, owner_of
 from .source import CannotPatch, Source, Sources
 from .syntax import called_name
 
-Site = tuple[Source, ast.Call]
+Site = tuple[Source, Any]  # A node of a file's syntax tree.
 
 
 class Constructors:
@@ -25,33 +28,44 @@ class Constructors:
             for parent in model.modules()
             for name, child in parent.named_children()
         }
-        self.found: dict[int, tuple[Source, ast.expr] | None] = {}
+        # Thousands of layers may come from one line, so each search of the source is made once.
+        self.flag_of = cache(self._flag_of)
+        self.listed_in = cache(self._listed_in)
+        self.assigned_in: Callable[[type], dict[str, list[Site]]] = cache(self._assigned_in)
+        self.classes_of: Callable[[type], list[Site]] = cache(self._classes_of)
+        self.calls_in = cache(_calls_in)
 
-    def flag_of(self, layer: nn.Module) -> tuple[Source, ast.expr] | None:
+    def _flag_of(self, layer: nn.Module) -> tuple[Source, ast.expr] | None:
         """The `True` that makes `layer` work in place, if exactly one call can have made it."""
-        if id(layer) not in self.found:
-            flags = [(s, flag) for s, call in self._sites(layer) if (flag := _flag(call, layer))]
-            self.found[id(layer)] = flags[0] if len(flags) == 1 else None
-        return self.found[id(layer)]
+        flags = [(s, flag) for s, call in self._sites(layer) if (flag := _flag(call, layer))]
+        return flags[0] if len(flags) == 1 else None
 
     def _sites(self, module: nn.Module) -> list[Site]:
         if id(module) not in self.parents:
             return self._calls_like(module)
         parent, name = self.parents[id(module)]
         if type(parent) is nn.Sequential:
-            position = list(parent).index(module)
-            sites = [
-                (s, call.args[position]) for s, call in self._sites(parent) if _lists(call, parent)
-            ]
+            sites = self.listed_in(parent)[id(module)]
         else:
-            sites = [
-                (source, node.value)
-                for source, scope in self._classes_of(parent)
-                for node in ast.walk(scope)
-                if isinstance(node, ast.Assign) and ast.unparse(node.targets[-1]) == f"self.{name}"
-            ]
-        matching = [(source, call) for source, call in sites if _makes(call, module)]
-        return matching or self._calls_like(module)  # type: ignore[return-value]
+            sites = self.assigned_in(type(parent))[f"self.{name}"]
+        kind = type(module).__name__
+        return [site for site in sites if called_name(site[1]) == kind] or self._calls_like(module)
+
+    def _listed_in(self, sequence: nn.Sequential) -> dict[int, list[Site]]:
+        """For each layer, its first argument in the calls that may have made `sequence`."""
+        calls = [(source, call) for source, call in self._sites(sequence) if _lists(call, sequence)]
+        return {
+            id(layer): [(source, call.args[position]) for source, call in calls]
+            for position, layer in reversed(list(enumerate(sequence)))
+        }
+
+    def _assigned_in(self, cls: type) -> dict[str, list[Site]]:
+        values = defaultdict(list)
+        for source, scope in self.classes_of(cls):
+            for node in ast.walk(scope):
+                if isinstance(node, ast.Assign):
+                    values[ast.unparse(node.targets[-1])].append((source, node.value))
+        return values
 
     def _calls_like(self, module: nn.Module) -> list[Site]:
         """Every call of this class in the file of the nearest owner that has source."""
@@ -59,18 +73,16 @@ class Constructors:
         files: list[Source] = []
         while not files and id(owner) in self.parents:
             owner = self.parents[id(owner)][0]
-            files = [source for source, _ in self._classes_of(owner)]
+            files = [source for source, _ in self.classes_of(type(owner))]
         if not files and self.built_in:
             with suppress(CannotPatch):
                 files = [self.sources[self.built_in]]
-        nodes = (
-            (source, node) for source in dict.fromkeys(files) for node in ast.walk(source.tree)
-        )
-        return [(source, node) for source, node in nodes if _makes(node, module)]  # type: ignore[misc]
+        kind = type(module).__name__
+        return [site for source in dict.fromkeys(files) for site in self.calls_in(source, kind)]
 
-    def _classes_of(self, module: nn.Module) -> list[tuple[Source, ast.AST]]:
+    def _classes_of(self, kind: type) -> list[Site]:
         found = []
-        for cls in type(module).__mro__:
+        for cls in kind.__mro__:
             code = getattr(inspect.unwrap(vars(cls).get("__init__", object)), "__code__", None)
             if code is not None and owner_of(code.co_filename) in (Owner.USER, Owner.PACKAGE):
                 with suppress(CannotPatch):
@@ -78,11 +90,11 @@ class Constructors:
                     classes = (n for n in ast.walk(source.tree) if isinstance(n, ast.ClassDef))
                     spans = ((n, range(n.lineno, (n.end_lineno or 0) + 1)) for n in classes)
                     found += [(source, n) for n, span in spans if code.co_firstlineno in span][-1:]
-        return found  # type: ignore[return-value]
+        return found
 
 
-def _makes(node: Any, module: nn.Module) -> bool:
-    return called_name(node) == type(module).__name__
+def _calls_in(source: Source, name: str) -> list[Site]:
+    return [(source, node) for node in ast.walk(source.tree) if called_name(node) == name]
 
 
 def _lists(call: ast.Call, sequence: nn.Sequential) -> bool:

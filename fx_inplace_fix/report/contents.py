@@ -9,6 +9,7 @@ from typing import Literal
 
 from ..core.hazard import Hazard, Obstacle
 from ..pipeline import Analysis
+from ..trace.tracer import collection_paused
 from .graphs import graph_diff
 
 
@@ -47,7 +48,8 @@ class Contents:
 
     def diff(self) -> str:
         """A unified diff of the graph's printout. It is empty if no graph is changed."""
-        return graph_diff(self.graphs())
+        with collection_paused():
+            return graph_diff(self.graphs())
 
     @cached_property
     def traces(self) -> list[Analysis]:

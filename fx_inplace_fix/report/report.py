@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from ..trace.tracer import collection_paused
 from .contents import Contents
 
 if TYPE_CHECKING:
@@ -26,7 +27,8 @@ class Report(Contents):
 
         if not self.hazards:  # The traces may cost a forward pass.
             return Patch()
-        return make_patch(self.traces, self.hazards, self._built_in)
+        with collection_paused():
+            return make_patch(self.traces, self.hazards, self._built_in)
 
     def to_json(self) -> str:
         from .machine import as_json
