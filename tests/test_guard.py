@@ -327,6 +327,18 @@ def test_an_exception_leaves_nothing_behind(cls):
     assert torch_state() == before
 
 
+@pytest.mark.parametrize("context", [copy_on_write, diagnose])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_exception_in_a_checkpoint_leaves_nothing_behind_while_it_is_held(context, reentrant):
+    def nested(x):
+        return checkpoint(nn.Linear(3, 3), x.sin(), use_reentrant=reentrant)
+
+    before = torch_state()
+    with pytest.raises(RuntimeError, match="shapes") as held, context():
+        checkpoint(nested, batch().requires_grad_(), use_reentrant=reentrant)
+    assert torch_state() == before and held.tb is not None
+
+
 @pytest.mark.parametrize("context", [torch.enable_grad, copy_on_write, diagnose])
 @pytest.mark.parametrize("cls", BOTH_TIERS)
 def test_memory_is_flat_over_1000_steps(cls, context):

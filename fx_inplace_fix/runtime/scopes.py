@@ -6,6 +6,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Generator
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,11 +18,13 @@ from ..core.errors import is_refusal
 from .checkpoints import Region, Watcher
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+Steps = Generator[None, None, None]
 
 
 class _Active(threading.local):
     def __init__(self) -> None:
         self.scopes: list[Scope] = []
+        self.checkpoints: WeakKeyDictionary[Steps, Scope] = WeakKeyDictionary()
 
 
 active = _Active()
@@ -49,6 +52,10 @@ class Scope(Watcher):
             private.push_hooks(*_hooks_over(private.top_hooks()))
 
     def __exit__(self, *error: Any) -> None:
+        if error[0] is not None:  # Torch 2.9 leaves a failed checkpoint open, hooks and all.
+            for steps, scope in reversed(list(active.checkpoints.items())):
+                if scope is self:
+                    steps.close()
         if self.pushed:
             private.pop_hooks()
         if self.ban is not None:
@@ -123,13 +130,17 @@ def _on_function(apply: Callable[..., Any], function: type, /, *args: Any, **kwa
         raise
 
 
-def _on_checkpoint(
-    steps: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any
-) -> Generator[None, None, None]:
-    """`checkpoint` runs the function between this generator's two steps."""
+def _on_checkpoint(begin: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Steps:
+    """`checkpoint` runs the function between the two steps of the generator that this returns."""
     region = Region(function, _in_force())
-    with region.first_pass(private.checkpoint_inputs(args)):
-        yield from steps(region.recompute, *args, **kwargs)
+
+    def both_steps() -> Steps:
+        with region.first_pass(private.checkpoint_inputs(args)):
+            yield from begin(region.recompute, *args, **kwargs)
+
+    steps = both_steps()
+    active.checkpoints[steps] = active.scopes[-1]
+    return steps
 
 
 private.never_compile(_on_function, Region.__torch_function__)
