@@ -84,6 +84,19 @@ def test_a_sparse_tensor():
     assert torch.equal(x.grad, torch.ones(4, 4))
 
 
+@pytest.mark.parametrize("context", [copy_on_write, diagnose])
+@pytest.mark.parametrize("runs_backward", [True, False])
+def test_an_input_is_given_back_without_a_copy(context, runs_backward):
+    rows, scale = torch.ones(2, 4, 4), torch.ones(4, 4, requires_grad=True)
+    address = rows.data_ptr()
+    with context():
+        loss = sum((row * scale).sum() for row in rows)
+    if runs_backward:
+        loss.backward()
+    del loss
+    assert not torch._C._is_cow_tensor(rows) and rows.data_ptr() == address
+
+
 def test_nothing_is_copied_until_it_is_written():
     with copy_on_write():
         y = batch().requires_grad_().exp()
@@ -331,7 +344,7 @@ def test_an_exception_leaves_nothing_behind(cls):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_an_exception_in_a_checkpoint_leaves_nothing_behind_while_it_is_held(context, reentrant):
     def nested(x):
-        return checkpoint(nn.Linear(3, 3), x.sin(), use_reentrant=reentrant)
+        return checkpoint(nn.Linear(3, 3), x, use_reentrant=reentrant)
 
     before = torch_state()
     with pytest.raises(RuntimeError, match="shapes") as held, context():

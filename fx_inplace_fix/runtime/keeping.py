@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import call
 from typing import Any
 
 from torch import Tensor
@@ -23,11 +24,12 @@ Witness = Callable[[Tensor], Callable[[], str]]
 
 
 def keeping_hooks(weights: Weights, strict: bool) -> Hooks:
-    """A packed tensor is its copy, or (copy, check, *arguments of the check).
+    """A packed tensor is its copy, or (check, *arguments, copy).
 
-    With `strict`, a parameter that is written between calls is an error.
+    Python frees a tuple from its end. So the copy goes before any loan, which then has nothing to
+    copy. With `strict`, a parameter that is written between calls is an error.
     """
-    seen, call, may_be_sharded = weights.seen, weights.calls, private.may_be_sharded()
+    seen, number, may_be_sharded = weights.seen, weights.calls, private.may_be_sharded()
 
     def pack(tensor: Tensor) -> Any:
         root = base_of(tensor)
@@ -36,33 +38,43 @@ def keeping_hooks(weights: Weights, strict: bool) -> Hooks:
             if type(tensor) is Tensor and tensor.requires_grad and tensor.ndim > 1:
                 copy = share(tensor)
                 return snapshot(tensor) if copy is None else copy
-        if type(root) is Parameter and not may_be_sharded and (copy := share(tensor)) is not None:
+        kind = type(root)
+        if kind is not Tensor and (kind is Parameter or is_parameter(root)):
+            if may_be_sharded or kind is not Parameter:
+                watched = watched_in_place_of(root)
+                if watched is not None:
+                    return _keep_uncopied(tensor, root, watched) if strict else tensor.clone()
+            copy = share(tensor)
+            if copy is None:
+                copy = weights.plain_copy(tensor, root)
+                if storage_of(root) is None:
+                    return copy
             if not strict:
                 return copy
             if id(root) not in seen:
                 weights.meet(root)
-            return copy, None, tensor, root, version_of(root)
-        if is_parameter(root):
-            return _keep_weight(tensor, root, weights, strict)
+            return check_weight, tensor, root, version_of(root), copy
         if tensor.requires_grad:
             return snapshot(tensor)
         if tensor is root and is_filled_later(tensor):
-            return tensor, _unchanged, tensor, version_of(tensor), _beside_rrelu
-        return snapshot(tensor), _original, weakref.ref(tensor), Loan.of(tensor)
+            return _unchanged, tensor, version_of(tensor), _beside_rrelu, tensor
+        copy = snapshot(tensor)
+        return _original, Loan.of(tensor), weakref.ref(tensor), copy
 
-    def unpack(packed: Any) -> Tensor:
-        if type(packed) is not tuple:
-            if version_of(packed):
-                raise InplaceError(f"{VERSION_ERROR}: an earlier backward pass wrote to it.")
-            return packed
-        if packed[1] is not None:
-            return packed[1](packed[0], *packed[2:])
-        copy, _, view, weight, version = packed
+    def check_weight(view: Tensor, weight: Tensor, version: int, copy: Tensor) -> Tensor:
         if version_of(weight) != version or data_address(view) != data_address(copy):
-            weights.check(copy, view, weight, version, call)
+            weights.check(copy, view, weight, version, number)
         return copy
 
-    return pack, unpack
+    return pack, _unpack
+
+
+def _unpack(packed: Any) -> Tensor:
+    if type(packed) is tuple:
+        return call(*packed)
+    if version_of(packed):
+        raise InplaceError(f"{VERSION_ERROR}: an earlier backward pass wrote to it.")
+    return packed
 
 
 def over(hooks: Hooks, below: Hooks, witnesses: Sequence[Witness]) -> Hooks:
@@ -71,41 +83,31 @@ def over(hooks: Hooks, below: Hooks, witnesses: Sequence[Witness]) -> Hooks:
     def pack(tensor: Tensor) -> Any:
         packed = hooks[0](tensor)
         if type(packed) is not tuple:
-            return below[0](packed), None, ()
-        is_weight = is_parameter(root_of(tensor))
+            return None, None, below[0](packed)
+        if not is_parameter(root_of(tensor)):
+            return packed[:-1], None, below[0](packed[-1])
         # A weight's own copy stays, for the check. It shares the weight's memory.
-        rest = packed if is_weight else (None, *packed[1:])
-        return below[0](packed[0]), rest, [witness(tensor) for witness in witnesses if is_weight]
+        return packed, [witness(tensor) for witness in witnesses], below[0](packed[-1])
 
     def unpack(packed: Any) -> Tensor:
-        kept, rest, reports = packed
+        check, reports, kept = packed
+        if reports is None:
+            copy = below[1](kept)
+            return copy if check is None else check[0](*check[1:], copy)
         try:
-            if rest is not None and rest[0] is not None:
-                hooks[1](rest)
+            call(*check)
         except InplaceError as error:
             raise InplaceError("".join([str(error), *(report() for report in reports)])) from None
-        copy = below[1](kept)
-        return hooks[1]((copy, *rest[1:])) if rest is not None and rest[0] is None else copy
+        return below[1](kept)
 
     return pack, unpack
 
 
-def _keep_weight(view: Tensor, weight: Tensor, weights: Weights, strict: bool) -> Any:
-    watched = watched_in_place_of(weight)
-    if watched is not None:
-        error = partial(outside_write_error, weight)
-        return (view, _unchanged, watched, version_of(watched), error) if strict else view.clone()
-    copy = share(view)
-    if copy is None:
-        copy = weights.plain_copy(view, weight)
-    if not strict or storage_of(weight) is None:
-        return copy
-    if id(weight) not in weights.seen:
-        weights.meet(weight)
-    return copy, None, view, weight, version_of(weight)
+def _keep_uncopied(view: Tensor, weight: Tensor, watched: Tensor) -> tuple[Any, ...]:
+    return _unchanged, watched, version_of(watched), partial(outside_write_error, weight), view
 
 
-def _original(copy: Tensor, reference: Any, loan: Loan | None) -> Tensor:
+def _original(loan: Loan | None, reference: Any, copy: Tensor) -> Tensor:
     """The tensor itself while it is unchanged: a backward may update a buffer that it saved."""
     tensor = reference()
     if tensor is None:
@@ -118,7 +120,7 @@ def _original(copy: Tensor, reference: Any, loan: Loan | None) -> Tensor:
 
 
 def _unchanged(
-    saved: Tensor, watched: Tensor, version: int, error: Callable[[], Exception]
+    watched: Tensor, version: int, error: Callable[[], Exception], saved: Tensor
 ) -> Tensor:
     if version_of(watched) != version:
         raise error()

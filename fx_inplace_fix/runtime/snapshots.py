@@ -11,9 +11,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..core.tensors import PLAIN_TYPES, root_of, same_values, storage_of
+from ..core.tensors import PLAIN_TYPES, root_of, same_values
 from ..core.torch_private import (
-    base_of,
     data_address,
     is_lazy,
     is_transformed,
@@ -29,37 +28,36 @@ LONGEST_COPIED_VECTOR = 2**16
 _MIB = 2**20
 
 
-def share(tensor: Tensor) -> Tensor | None:
-    """A copy-on-write clone, or None where that is impossible or unsafe."""
+def share(tensor: Tensor, sparingly: bool = False) -> Tensor | None:
+    """A copy-on-write clone, or None where that is impossible or unsafe.
+
+    A write copies the whole storage: for each row of a table, or a data set for one batch.
+    `sparingly` leaves out such small parts, and short vectors.
+    """
     try:
+        if type(tensor) not in PLAIN_TYPES or not (tensor.is_cpu or tensor.is_cuda):
+            return None
+        storage = tensor.untyped_storage()
+        if sparingly:
+            whole, part = storage.nbytes(), tensor.nbytes
+            is_part = whole > 2 * part and (version_of(tensor) or whole > _MIB and whole > 4 * part)
+            if is_part or (tensor.ndim == 1 and is_short_vector(tensor)):
+                return None
         # Memory that NumPy can see is not resizable, and writes to it would copy nothing.
-        if type(tensor) in PLAIN_TYPES and (tensor.is_cpu or tensor.is_cuda):
-            return lazy_clone(tensor) if tensor.untyped_storage().resizable() else None
+        return lazy_clone(tensor) if storage.resizable() else None
     except RuntimeError:  # Sparse, pinned, shared or wrapped memory.
-        pass
-    return None
+        return None
 
 
 def is_short_vector(tensor: Tensor) -> bool:
     return tensor.ndim == 1 and tensor.numel() <= LONGEST_COPIED_VECTOR
 
 
-def _is_small_part(tensor: Tensor) -> bool:
-    """A write copies the whole storage: for each row of a table, or a data set for one batch."""
-    storage = storage_of(tensor)
-    if storage is None:
-        return False
-    whole = storage.nbytes()
-    return tensor.nbytes * 2 < whole if version_of(tensor) else whole > max(4 * tensor.nbytes, _MIB)
-
-
 def snapshot(tensor: Tensor) -> Tensor:
     """Call this with gradients off, as they are in a pack hook."""
-    may_be_part = base_of(tensor) is not None or version_of(tensor)
-    if not (may_be_part and _is_small_part(tensor) or tensor.ndim == 1 and is_short_vector(tensor)):
-        shared = share(tensor)
-        if shared is not None:
-            return shared
+    shared = share(tensor, sparingly=True)
+    if shared is not None:
+        return shared
     if not is_transformed(tensor):
         return tensor.clone()
     with torch.enable_grad():  # Outer transforms need the history. Only this level's must go.
