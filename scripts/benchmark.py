@@ -47,6 +47,11 @@ def guarded(model):
     return fixed
 
 
+def forward_in_block(model):
+    model.forward = copy_on_write()(model.forward)
+    return model
+
+
 def functionalized(model):
     model.forward = torch.func.functionalize(model.forward)
     return model
@@ -62,7 +67,8 @@ CONTENDERS = {
     "by hand": (True, unchanged, contextlib.nullcontext),
     "make_autograd_safe": (False, make_autograd_safe, contextlib.nullcontext),
     "guard tier": (False, guarded, contextlib.nullcontext),
-    "copy_on_write": (False, unchanged, copy_on_write),
+    "copy_on_write, forward": (False, forward_in_block, contextlib.nullcontext),
+    "copy_on_write, step": (False, unchanged, copy_on_write),
     "allow_mutation": (False, unchanged, allow_mutation_on_saved_tensors),
     "functionalize": (False, functionalized, contextlib.nullcontext),
     "torch.compile": (False, compiled, contextlib.nullcontext),

@@ -18,6 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..core import torch_private as private
 from ..core.hazard import Cause
 from ..core.tensors import leaf_refusal, root_of, special_view, storage_of
+from ..effects.writes import written_by
 from ..repair.ops import copy_to_write
 
 
@@ -93,6 +94,17 @@ class Histories:
         self.has_written_split |= views.is_split
         self.redirecting |= views.is_split
         return [view for view in views.live() if view not in self.stand_ins]
+
+    def is_ordinary_write(self, function: Any, args: Any, kwargs: Any) -> bool:
+        """Whether PyTorch cannot refuse this call, and it leaves no special view behind."""
+        may_record, views = torch.is_grad_enabled(), self.views or ()
+        for target in written_by(function, args, kwargs) if may_record or views else ():
+            is_view = private.base_of(target) is not None
+            if may_record and (is_view or (target.requires_grad and target.is_leaf)):
+                return False
+            if views and _memory_of(target) in views:
+                return False
+        return True
 
     def cause_of(self, target: Tensor) -> Cause | None:
         views = self.views.get(_memory_of(target), _Views())

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ _MODEL_CALLS = getattr(*private.MODULE_CALL).__code__, call_model.__code__
 
 class _Role(Enum):
     PLAIN = "needs no look while nothing is redirected"
-    WRITER = "needs none either while autograd records nothing"
+    WRITER = "needs none either if it writes to ordinary tensors"
     SPECIAL = "always needs a look"
 
 
@@ -47,7 +48,7 @@ class _Roles(dict[Any, _Role]):
         return self.setdefault(function, _Role.WRITER if finder_for(function) else _Role.PLAIN)
 
 
-_roles, _PLAIN, _WRITER = _Roles(), _Role.PLAIN, _Role.WRITER
+_roles, _PLAIN, _SPECIAL = _Roles(), _Role.PLAIN, _Role.SPECIAL
 
 
 class Mender(TorchFunctionMode):
@@ -57,11 +58,18 @@ class Mender(TorchFunctionMode):
         super().__init__()
         self.on_mend = on_mend
         self.is_on = self.was_needed = False
-        self.histories = Histories()
-        self.own_leaves = WeakIdKeyDictionary()
-        """Leaves made under this mode: True if by a model, or else the instruction that did."""
         self.write_under_passed: Spot | None = None
         self.first_node = private.next_node_number()
+
+    @cached_property
+    def histories(self) -> Histories:
+        """Made on first use, because in most guarded calls the mender stays off."""
+        return Histories()
+
+    @cached_property
+    def own_leaves(self) -> WeakIdKeyDictionary:
+        """Leaves made under this mode: True if by a model, or else the instruction that did."""
+        return WeakIdKeyDictionary()
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -69,15 +77,17 @@ class Mender(TorchFunctionMode):
         if is_dynamo_compiling():
             return function(*args, **(kwargs or {}))
         role, histories = _roles[function], self.histories
-        if not histories.redirecting and (
-            role is _PLAIN
-            or (role is _WRITER and not torch.is_grad_enabled() and not histories.views)
-        ):
-            if not kwargs:
+        if role is _SPECIAL or histories.redirecting:
+            return self._call(function, args, kwargs or {})
+        if not kwargs:
+            if role is _PLAIN:
                 return function(*args)
-            if kwargs.get("out") is None and "requires_grad" not in kwargs:
-                return function(*args, **kwargs)
-        return self._call(function, args, kwargs or {})
+            kwargs = {}
+        elif kwargs.get("out") is not None or "requires_grad" in kwargs:
+            return self._call(function, args, kwargs)
+        if role is _PLAIN or histories.is_ordinary_write(function, args, kwargs):
+            return function(*args, **kwargs)
+        return self._call(function, args, kwargs)
 
     def redirected(self, value: Any) -> Any:
         return map_tensors(self.histories.current, value) if self.histories.redirecting else value
@@ -111,6 +121,8 @@ class Mender(TorchFunctionMode):
 
     def hand_over(self, output: Any, holders: Any) -> Any:
         """Ends a call: `output` and the tensors that it stored in `holders` get their histories."""
+        if "histories" not in vars(self):
+            return output
         histories = self.histories
         if self.was_needed:
             output = self.redirected(output)
