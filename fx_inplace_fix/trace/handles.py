@@ -84,11 +84,12 @@ class Handles:
         for module in layer.modules():
             for table in (vars(module)[name] for name in TENSOR_TABLES):
                 for key, tensor in table.items():
-                    if tensor is not None and not is_handle(tensor):
+                    if tensor is None:
+                        assumptions.identical.add(table.get, key)
+                    elif not is_handle(tensor):
                         if id(tensor) not in self.existing:
                             self._adopt(tensor, (table, key))
-                        if not tensor.requires_grad:
-                            assumptions.tensor_at((table, key))
+                        assumptions.tensor_at((table, key))
 
     def example_of(self, traced: Traced, copy: bool = True) -> Tensor | None:
         if traced.real is None:

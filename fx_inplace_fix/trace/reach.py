@@ -201,13 +201,25 @@ class Reach:
         if home in ("builtins", "typing", "abc", "collections", "enum", "numpy"):
             return
         self.pending += [(base, name) for base in cls.__bases__]
-        if home == "torch" and "forward" in vars(cls):
-            self.assumptions.identical.add(vars(cls).get, "forward")
+        table = vars(cls)
+        if issubclass(cls, nn.Module):
+            self.assumptions.identical.add(table.get, "forward")
         if home != "torch":
-            self._hold(vars(cls), cls, name)
+            self._hold(table, cls, name)
+            self._await_shadows(table, cls)
             # Python calls special methods without naming them.
-            methods = (m for m in vars(cls).values() if isinstance(m, types.FunctionType))
-            self.pending += [(method, name) for method in methods]
+            for key, method in table.items():
+                if isinstance(method, types.FunctionType):
+                    self.pending.append((method, name))
+                    if key.startswith("__") and key != "__init__":
+                        self.assumptions.identical.add(table.get, key)
+
+    def _await_shadows(self, table: Mapping[str, Any], cls: type) -> None:
+        """An attribute that is added to `table` later may shadow one that `cls` gives now."""
+        for base in cls.__mro__:
+            if not base.__module__.startswith(("torch.", "builtins")):
+                for key in vars(base).keys() - table.keys():
+                    self._await(table, key)
 
     def _visit_instance(self, value: Any, name: str) -> None:
         cls = type(value)
@@ -255,10 +267,7 @@ class Reach:
             self.assumptions.identical.add(state.get, CHILDREN)
             self.assumptions.equal.add(list, children.values())
         self.pending += [(child, key) for key, child in children.items()]
-        for cls in type(module).__mro__:
-            if not cls.__module__.startswith(("torch.", "builtins")):
-                for key in vars(cls).keys() - state.keys():
-                    self._await(state, key)  # An instance attribute may come to shadow it.
+        self._await_shadows(state, type(module))
 
     def _refuse(self, name: str) -> None:
         raise Untraceable(f"`{name}` is not known to be free of side effects", self.place_of(name))

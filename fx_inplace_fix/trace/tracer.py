@@ -162,6 +162,10 @@ class Tracer(TorchFunctionMode):
                         self.assumptions.identical.add(vars(layer).get, name)
         if self.recorder.depends_on_layouts or self.purity.asked_about_autocast:
             self.assumptions.autocast_as_now()
+        # Libraries swap torch's functions for their own. The trace's own swaps have ended by now.
+        for namespace in vars(torch), vars(nn.functional):
+            for name in self.reach.used.keys() & namespace.keys():
+                self.assumptions.identical.add(namespace.get, name)
         self.assumptions.forget_tensors()
         return None
 
