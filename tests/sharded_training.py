@@ -1,17 +1,20 @@
 """Run under torchrun by test_stack.py. Each rank compares its gradients with a single process's."""
 
 import sys
+from contextlib import nullcontext
+from itertools import product
 
 import torch
 import torch.distributed as dist
 from helpers import BOTH_TIERS, tier_of
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from fx_inplace_fix import InplaceError, UsageError, diagnose, make_autograd_safe
+from fx_inplace_fix import InplaceError, UsageError, copy_on_write, diagnose, make_autograd_safe
 
 
 class Stack(nn.Sequential):
@@ -94,6 +97,29 @@ def check_fsdp(block, data, own, checkpointed):
     raise AssertionError("a step before backward went unnoticed")
 
 
+def check_fsdp_wrapper(block, data, own, way, nested, use_orig_params, checkpointed):
+    """The older FSDP shows its layers views of one flat parameter, whose memory it resizes."""
+    model, expected = built(block), single_process_gradients(block, data)
+    model.checkpointed = checkpointed
+    if way is not copy_on_write:
+        model = make_autograd_safe(model, outside_writes=way == "outside_writes")
+    wrapped = FullyShardedDataParallel(
+        model,
+        device_id=torch.device("cpu"),
+        auto_wrap_policy=ModuleWrapPolicy([block]) if nested else None,
+        use_orig_params=use_orig_params,
+    )
+    for _ in range(2):
+        wrapped.zero_grad()
+        with diagnose() as report, way() if callable(way) else nullcontext():
+            wrapped(own).square().mean().backward()
+        assert report.hazards == []
+    torch.optim.SGD(wrapped.parameters(), lr=1.0).step()
+    with FullyShardedDataParallel.summon_full_params(wrapped):
+        steps = [was - now for was, now in zip(built(block).parameters(), wrapped.parameters())]
+    torch.testing.assert_close(tuple(steps), expected)
+
+
 def saved_weights(node):
     """What the graph holds for each linear layer's weight: the freed memory, and no copy of it."""
     found = [node._saved_mat2] if node.name() == "AddmmBackward0" else []
@@ -110,6 +136,10 @@ if __name__ == "__main__":
         if sys.argv[1] == "ddp":
             check_ddp(block, data, own)
             check_two_forwards_under_ddp(block, own)
+        elif sys.argv[1] == "fsdp1":
+            ways = "default", "outside_writes", copy_on_write
+            for options in product(ways, *[(False, True)] * 3):
+                check_fsdp_wrapper(block, data, own, *options)
         else:
             check_fsdp(block, data, own, checkpointed=False)
             check_fsdp(block, data, own, checkpointed=True)

@@ -29,7 +29,7 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
 def test_two_processes_get_a_single_processs_gradients(wrapper):
     result = torchrun(ROOT / "tests/sharded_training.py", wrapper)
     assert result.stdout.count("checked") == 2, result.stderr[-4000:]

@@ -219,21 +219,25 @@ _gathered = WeakIdKeyDictionary()
 
 
 def may_be_sharded() -> bool:
-    """Whether `fully_shard` has been applied to any live module."""
+    """Whether either kind of FSDP may be in use. Only `fully_shard` keeps a list of its modules."""
+    has_wrapper = "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
+    return has_wrapper or bool(_fully_sharded())
+
+
+def _fully_sharded() -> dict[Any, Any]:
     states = sys.modules.get("torch.distributed._composable_state")
-    return states is not None and bool(states._module_state_mapping.data)
+    return {} if states is None else states._module_state_mapping.data
 
 
 def sharded_original(parameter: Tensor) -> Tensor | None:
     """The sharded parameter that FSDP gathered `parameter` from, if it did."""
-    if getattr(parameter, "_is_flat_param", False):
+    if getattr(parameter, "_is_flat_param", False):  # The wrapper swaps this one's `.data`.
         return parameter
-    if not may_be_sharded() or type(parameter) is Tensor:
+    if type(parameter) is Tensor or not _fully_sharded():
         return None
     if parameter not in _gathered:
-        states = sys.modules["torch.distributed._composable_state"]
         _gathered[parameter] = None
-        for reference in list(states._module_state_mapping.values()):
+        for reference in list(_fully_sharded().values()):
             state = reference()
             groups = getattr(state, "_fsdp_param_groups", None)
             for group in groups or [getattr(state, "_fsdp_param_group", None)]:

@@ -13,7 +13,7 @@ from ..core import torch_private as private
 from ..core.advice import VERSION_ERROR
 from ..core.errors import InplaceError
 from ..core.places import Spot, place_of, spot
-from ..core.tensors import special_view
+from ..core.tensors import is_parameter, root_of, special_view
 from ..core.torch_private import version_of
 from ..effects.calls import tensors_in
 from .keeping import keeping_hooks, over
@@ -79,7 +79,9 @@ class Guard(Scope):
         return over(hooks, below, [observation.subject.witness for observation in observers()])
 
     def hold(self, tensor: Tensor) -> Callable[[], None]:
-        seal, read_at = Seal([tensor.detach() if tensor.grad_fn else tensor], True), spot()
+        # A view of a weight stays one, so that the seal can tell whether FSDP gathered it.
+        has_history = tensor.grad_fn and not is_parameter(root_of(tensor))
+        seal, read_at = Seal([tensor.detach() if has_history else tensor], True), spot()
         return lambda: _check_recomputation(seal, read_at)
 
     def for_recomputation(self) -> Scope:
