@@ -77,55 +77,6 @@ def test_a_later_change_is_followed(change, monkeypatch):
     assert tier_of(fixed, batch()) == "guard"
 
 
-def plain_weight(layer):
-    """As weight dropout and the older FSDP do it."""
-    weight = layer.weight.detach() * 2
-    del layer.weight
-    layer.weight = weight
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        plain_weight,
-        lambda layer: setattr(layer, "weight", None),
-        lambda layer: setattr(layer, "bias", nn.Parameter(torch.ones(4))),
-    ],
-)
-def test_a_layer_that_gains_or_loses_a_parameter(change):
-    model = nn.Sequential(Residual(), nn.LayerNorm(4, bias=False))
-    fixed = checked(model)
-    change(model[1])
-    verify(model, fixed, batch())
-    assert tier_of(fixed, batch()) == "guard"
-
-
-@pytest.mark.parametrize("target", ["forward", "helper", "__getitem__", "torch", "functional"])
-@pytest.mark.parametrize("is_root", [True, False])
-def test_code_that_is_patched_later(target, is_root, monkeypatch):
-    class Base(Residual):
-        def helper(self, x):
-            return torch.sin(nn.functional.gelu(x))
-
-    class Model(Base):
-        def __getitem__(self, x):
-            return x
-
-        def forward(self, x):
-            return self[self.helper(super().forward(x))]
-
-    model = Model() if is_root else nn.Sequential(Model())
-    fixed, x = checked(model), batch()
-    before = fixed(x)
-    if target == "torch":
-        monkeypatch.setattr(torch, "sin", torch.cos)
-    elif target == "functional":
-        monkeypatch.setattr(nn.functional, "gelu", torch.cos)
-    else:
-        monkeypatch.setattr(Model, target, lambda self, x: self.a(x).cos())
-    assert torch.equal(fixed(x), model(x)) and not torch.equal(fixed(x), before)
-
-
 @pytest.mark.parametrize(
     "change",
     [

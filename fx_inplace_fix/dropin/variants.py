@@ -40,6 +40,8 @@ class Variant:
         self.written_inputs, self.saved_inputs = positions(written), positions(exposed)
         self.written_state = [at for value, at in trace.locations.items() if value in written]
         self.saved_state = [at for value, at in trace.locations.items() if value in exposed]
+        if self.written_state:
+            self.assumptions.apart(self.written_state + self.saved_state)
         self.saves_output = any(v in exposed and v.origin is Origin.LOCAL for v in trace.outputs)
         self.needs_guard = bool(set(self.written_inputs) & set(self.saved_inputs))
         """Whether a later call, which this graph knows nothing of, may overwrite what it saves."""

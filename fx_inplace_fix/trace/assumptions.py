@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..core.tensors import storage_of
 from ..core.torch_private import (
     BACKWARD_HOOKS,
+    COMPILED_CALL,
     FORWARD_HOOKS,
     GLOBAL_HOOKS,
     any_autocast_enabled,
@@ -50,6 +52,7 @@ class Assumptions:
         self.present = _Facts()
         self.frozen = _Facts()
         self.layouts = _Facts()
+        self.empty: list[dict[Any, Any]] = [*GLOBAL_HOOKS]
         self.unhooked: list[dict[str, Any]] = []
         self.backward_hooked: list[dict[str, Any]] = []
         self.equal.add(call, torch.get_default_dtype)
@@ -57,6 +60,7 @@ class Assumptions:
     def called(self, module: nn.Module, hooked: bool) -> None:
         (self.backward_hooked if hooked else self.unhooked).append(vars(module))
         self.identical.add(vars(module).get, "forward")
+        self.identical.add(vars(module).get, COMPILED_CALL)
 
     def tensor_at(self, location: Location) -> None:
         """Any tensor may take this place, but none that needs more gradients."""
@@ -69,6 +73,10 @@ class Assumptions:
     def tied(self, locations: list[Location]) -> None:
         self.equal.add(_count_distinct, locations)
 
+    def apart(self, locations: list[Location]) -> None:
+        """No two of these tensors come to share memory."""
+        self.equal.add(_count_storages, locations)
+
     def autocast_as_now(self) -> None:
         self.equal.add(call, autocast_state)
 
@@ -79,7 +87,7 @@ class Assumptions:
                 and list(self.equal.ask()) == self.equal.answers
                 and not any(chain.from_iterable(map(_all_hooks, self.unhooked)))
                 and not any(chain.from_iterable(map(_forward_hooks, self.backward_hooked)))
-                and not any(GLOBAL_HOOKS)
+                and not any(self.empty)
                 and not any(map(_requires_grad, self.frozen.ask()))
                 and None not in map(_requires_grad, self.present.ask())
                 and list(self.layouts.ask()) == self.layouts.answers
@@ -113,6 +121,10 @@ def _layout_at(location: Location) -> tuple[Any, ...]:
 
 def _count_distinct(locations: list[Location]) -> int:
     return len({id(table[key]) for table, key in locations})
+
+
+def _count_storages(locations: list[Location]) -> int:
+    return len({storage_of(table[key]) for table, key in locations})
 
 
 def autocast_state() -> tuple[Any, ...]:

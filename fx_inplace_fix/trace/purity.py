@@ -50,7 +50,8 @@ class Purity:
         self.shims = shims
         self.shimmed: list[tuple[dict[str, Any], str]] = []
         self.admitted: dict[int, CodeType] = {}
-        self.identity_test: Place | None = None
+        self.identity_tests: dict[str, Place | None] = {}
+        """By the name on the right of `is`."""
         self.mutation: Place | None = None
         self.item_store: Place | None = None
         self.attribute_store: Place | None = None
@@ -110,7 +111,7 @@ class Purity:
             # Two handles may stand for one tensor, as after a `contiguous()` that did nothing.
             if previous.opname not in ("LOAD_CONST", "LOAD_GLOBAL", "LOAD_ATTR", "LOAD_DEREF"):
                 raise Untraceable("it tests whether two values are one object", place_at(*at))
-            self.identity_test = place_at(*at)
+            self.identity_tests[str(previous.argval)] = place_at(*at)
         elif operation == "STORE_SUBSCR":
             self.item_store = self.item_store or place_at(*at)
         elif operation == "LOAD_GLOBAL":

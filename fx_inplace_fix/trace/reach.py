@@ -56,6 +56,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _STEADY_MODULES = "torch", "math", "builtins", "_operator", "warnings"
 _contents = attrgetter("cell_contents")
+_FUNCTION_PARTS = [attrgetter(name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
 
 
 class Reach:
@@ -74,6 +75,7 @@ class Reach:
         """The module behind each attribute table, by the table's id."""
         self.copies: list[tuple[Saved, str]] = []
         self.swapped: list[tuple[Any, Any, Any]] = []
+        self.steady: list[types.ModuleType] = []
         self.pending: list[tuple[Any, str]] = []
 
     def visit(self, value: Any, name: str) -> None:
@@ -98,6 +100,28 @@ class Reach:
         self.use(name, None)
         if id(owner) in self.seen:
             self.assumptions.equal.add(functools.partial(hasattr, owner), name)
+            self.pin(owner)
+
+    def pin(self, value: Any) -> None:
+        """Python has looked at this object itself, so no other tensor may take its place."""
+        for table, key in self.locations.get(id(value), ()):
+            self.assumptions.identical.add(table.__getitem__, key)
+
+    def tensor_names(self) -> set[Any]:
+        return {key for locations in self.locations.values() for _, key in locations}
+
+    def conclude(self) -> None:
+        """Adds what follows from all the names in use. The trace's own patches must have ended."""
+        for key in self.locations:
+            if vars(self.seen[key]).keys() & self.used.keys():
+                self.pin(self.seen[key])
+        # Libraries swap torch's functions for their own.
+        for module in self.steady:
+            for name in vars(module).keys() & self.used.keys():
+                self.assumptions.identical.add(vars(module).get, name)
+                inner = vars(module)[name]
+                if isinstance(inner, types.ModuleType) and inner not in self.steady:
+                    self.steady.append(inner)
 
     def enter(self, code: types.CodeType) -> None:
         self.entered.add(id(code))
@@ -170,7 +194,9 @@ class Reach:
                 self._refuse(name)
             self.pending.append((value.__self__, name))
         elif isinstance(value, types.ModuleType):
-            if value.__name__.partition(".")[0] not in _STEADY_MODULES:
+            if value.__name__.partition(".")[0] in _STEADY_MODULES:
+                self.steady.append(value)
+            else:
                 self._hold(vars(value), vars(value), name)
         elif isinstance(value, type):
             self._visit_class(value, name)
@@ -188,6 +214,8 @@ class Reach:
 
     def _open_function(self, function: types.FunctionType) -> None:
         self.pending += [(function.__defaults__, ""), (function.__kwdefaults__, "")]
+        for part in _FUNCTION_PARTS:  # A notebook's autoreload swaps them.
+            self.assumptions.identical.add(part, function)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
             if id(cell) not in self.seen and cell != types.CellType():
                 self.seen[id(cell)] = cell
@@ -202,8 +230,9 @@ class Reach:
             return
         self.pending += [(base, name) for base in cls.__bases__]
         table = vars(cls)
-        if issubclass(cls, nn.Module):
+        if issubclass(cls, nn.Module) and cls is not nn.Module:  # Export patches the base class.
             self.assumptions.identical.add(table.get, "forward")
+            self.assumptions.identical.add(table.get, "__call__")
         if home != "torch":
             self._hold(table, cls, name)
             self._await_shadows(table, cls)
@@ -235,6 +264,8 @@ class Reach:
             self._visit_module(value, name)
         elif hasattr(value, "__dict__") and cls is not OrderedDict:
             self._hold(vars(value), vars(value), name)
+            self.assumptions.identical.add(type, value)
+            self.assumptions.identical.add(vars, value)
             self.assumptions.equal.add(len, vars(value))  # A new attribute may shadow the class's.
 
     def _visit_items(self, items: Any, name: str) -> None:
@@ -265,7 +296,9 @@ class Reach:
         self.copies.append((Saved(children), name))
         if children or not _is_stock_leaf(module):
             self.assumptions.identical.add(state.get, CHILDREN)
-            self.assumptions.equal.add(list, children.values())
+            self.assumptions.equal.add(list, children.items())
+        else:
+            self.assumptions.empty.append(children)
         self.pending += [(child, key) for key, child in children.items()]
         self._await_shadows(state, type(module))
 

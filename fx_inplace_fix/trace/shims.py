@@ -34,6 +34,7 @@ def builtin_shims(reach: Reach) -> dict[str, Callable[..., Any]]:
         def shim(value: Any, *rest: Any) -> Any:
             if isinstance(value, Symbol):
                 value.force()
+            reach.pin(value)
             return builtin(value, *rest)
 
         return shim

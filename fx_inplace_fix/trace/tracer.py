@@ -144,8 +144,10 @@ class Tracer(TorchFunctionMode):
         """Adds the assumptions that only the whole trace reveals."""
         if self.lenient:
             return Obstacle("this is the record of one run")
-        if self.ops.has_symbolic_kind and self.purity.identity_test:
-            return Obstacle("it may compare a dtype with `is`", self.purity.identity_test)
+        for place in self.purity.identity_tests.values() if self.ops.has_symbolic_kind else ():
+            return Obstacle("it may compare a dtype with `is`", place)
+        for name in self.reach.tensor_names() & self.purity.identity_tests.keys():
+            return Obstacle("it compares tensors with `is`", self.purity.identity_tests[name])
         if not torch.is_grad_enabled():
             return Obstacle("it leaves gradients switched off")
         for traced in self.handles.existing.values():
@@ -162,10 +164,7 @@ class Tracer(TorchFunctionMode):
                         self.assumptions.identical.add(vars(layer).get, name)
         if self.recorder.depends_on_layouts or self.purity.asked_about_autocast:
             self.assumptions.autocast_as_now()
-        # Libraries swap torch's functions for their own. The trace's own swaps have ended by now.
-        for namespace in vars(torch), vars(nn.functional):
-            for name in self.reach.used.keys() & namespace.keys():
-                self.assumptions.identical.add(namespace.get, name)
+        self.reach.conclude()
         self.assumptions.forget_tensors()
         return None
 
