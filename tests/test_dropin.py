@@ -144,6 +144,19 @@ class TestEitherTier:
         assert torch.equal(fixed.scale, model.scale)
         assert_trains(fixed)
 
+    def test_a_trained_weight_can_be_swapped(self, cls):
+        """`.to()` and `load_state_dict` do this to tensor subclasses."""
+        fixed = make_autograd_safe(cls())
+        fixed(batch().requires_grad_()).sum().backward()
+        torch.utils.swap_tensors(fixed.b.weight, nn.Parameter(torch.eye(4)))
+        torch.utils.swap_tensors(fixed.a.weight, nn.Parameter(torch.eye(4)))
+        assert_trains(fixed)
+
+    @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+    def test_scripting_says_what_to_do(self, cls):
+        with pytest.raises(UsageError, match="script the original"):
+            torch.jit.script(nn.Sequential(make_autograd_safe(cls())))
+
     def test_is_freed(self, cls):
         fixed = make_autograd_safe(cls(), batch())
         fixed(batch()).sum().backward()

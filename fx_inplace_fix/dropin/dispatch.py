@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -36,7 +37,8 @@ class Dispatcher:
         self.signature = Signature(forward_of(model))
         self.extras = nn.Module()
         self.meta: dict[str, Any] = {}
-        self.weights, self.vigilance = Weights(), Vigilance(model)
+        self.vigilance = Vigilance(model)
+        self.saved_weights = weakref.ref(Weights())
         self.variants: list[Variant] = []
         self.devices = _devices_of(model)
         self.status = _Status("status")
@@ -78,7 +80,7 @@ class Dispatcher:
 
     def call_guarded(self, forward: Forward, args: Any, kwargs: Any) -> Any:
         mender = Mender()
-        with Guard(self.weights, self.outside_writes, mender) as guard:
+        with Guard(self._weights(), self.outside_writes, mender) as guard:
             if torch.is_grad_enabled() and self.vigilance.is_needed(args, kwargs):
                 guard.watch()
             try:
@@ -91,6 +93,12 @@ class Dispatcher:
         self.vigilance.always |= mender.was_needed
         return mender.hand_over(output, (args, kwargs, self.model))
 
+    def _weights(self) -> Weights:
+        """One record for all the calls that await backward."""
+        weights = self.saved_weights() or Weights()
+        self.saved_weights = weakref.ref(weights)
+        return weights
+
     def _bind(self, args: Any, kwargs: Any) -> dict[str, Any] | None:
         try:
             return self.signature.bind(args, kwargs)
@@ -99,7 +107,7 @@ class Dispatcher:
 
     def _call_graph(self, variant: Variant, values: Any, inputs: list[Tensor]) -> Any:
         if self.outside_writes or variant.needs_guard or private.top_hooks() is not None:
-            with Guard(self.weights, self.outside_writes, mender=None):
+            with Guard(self._weights(), self.outside_writes, mender=None):
                 return _run(variant, values)
         first_node = private.next_node_number()
         output = _run(variant, values)

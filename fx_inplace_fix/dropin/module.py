@@ -134,6 +134,12 @@ class Converted:
         twin.__setstate__(self.__reduce_ex__(0)[2] | {"model": copy.copy(self._fx.model)})
         return twin
 
+    def __prepare_scriptable__(self) -> None:
+        raise UsageError(
+            "TorchScript cannot compile a converted model. For inference, script the original, "
+            "which has the same weights. To train a scripted model, apply `analyze(model).patch()`."
+        )
+
     def _replicate_for_data_parallel(self) -> Any:
         replica = _take_class(blank(), self._fx.model._replicate_for_data_parallel())
         replica._fx = self._fx

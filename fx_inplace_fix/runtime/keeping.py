@@ -38,28 +38,32 @@ def keeping_hooks(weights: Weights, strict: bool) -> Hooks:
             if type(tensor) is Tensor and tensor.requires_grad and tensor.ndim > 1:
                 copy = share(tensor)
                 return snapshot(tensor) if copy is None else copy
-        kind = type(root)
-        if kind is not Tensor and (kind is Parameter or is_parameter(root)):
-            if may_be_sharded or kind is not Parameter:
-                watched = watched_in_place_of(root)
-                if watched is not None:
-                    return _keep_uncopied(tensor, root, watched) if strict else tensor.clone()
-            copy = share(tensor)
-            if copy is None:
-                copy = weights.plain_copy(tensor, root)
-                if storage_of(root) is None:
-                    return copy
-            if not strict:
-                return copy
-            if id(root) not in seen:
-                weights.meet(root)
-            return check_weight, tensor, root, version_of(root), copy
+        if type(root) is not Tensor and (type(root) is Parameter or is_parameter(root)):
+            return pack_weight(tensor, root)
         if tensor.requires_grad:
             return snapshot(tensor)
         if tensor is root and is_filled_later(tensor):
             return _unchanged, tensor, version_of(tensor), _beside_rrelu, tensor
         copy = snapshot(tensor)
         return _original, Loan.of(tensor), weakref.ref(tensor), copy
+
+    def pack_weight(view: Tensor, weight: Tensor) -> Any:
+        is_usual = type(weight) is Parameter and not may_be_sharded
+        watched = None if is_usual else watched_in_place_of(weight)
+        if watched is not None:
+            error = partial(outside_write_error, weight)
+            return (
+                (_unchanged, watched, version_of(watched), error, view) if strict else view.clone()
+            )
+        copy = share(view)
+        if copy is None:
+            copy = weights.plain_copy(view, weight)
+            if storage_of(weight) is None:
+                return copy
+        if not strict:
+            return copy
+        seen[id(weight)] = weakref.ref(weight)
+        return check_weight, view, weight, version_of(weight), copy
 
     def check_weight(view: Tensor, weight: Tensor, version: int, copy: Tensor) -> Tensor:
         if version_of(weight) != version or data_address(view) != data_address(copy):
@@ -101,10 +105,6 @@ def over(hooks: Hooks, below: Hooks, witnesses: Sequence[Witness]) -> Hooks:
         return below[1](kept)
 
     return pack, unpack
-
-
-def _keep_uncopied(view: Tensor, weight: Tensor, watched: Tensor) -> tuple[Any, ...]:
-    return _unchanged, watched, version_of(watched), partial(outside_write_error, weight), view
 
 
 def _original(loan: Loan | None, reference: Any, copy: Tensor) -> Tensor:

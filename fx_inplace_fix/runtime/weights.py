@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..core.advice import OUTSIDE_WRITE_CHOICES, VERSION_ERROR
 from ..core.errors import InplaceError
-from ..core.tensors import PLAIN_TYPES
+from ..core.tensors import PLAIN_TYPES, storage_of
 from ..core.torch_private import data_address, replay_view, sharded_original, version_of
 from .snapshots import differs
 
@@ -18,7 +18,10 @@ State = tuple[int, int]
 
 
 class Weights:
-    """The parameters that one converted model has saved, and in which calls they were written."""
+    """The parameters that one converted model has saved, and in which calls they were written.
+
+    Only saved tensors keep this alive, because `swap_tensors` refuses a weakly referenced tensor.
+    """
 
     def __init__(self) -> None:
         self.seen: dict[int, weakref.ref[Tensor]] = {}
@@ -30,12 +33,10 @@ class Weights:
         self.copies: dict[int, Tensor] = {}
         self.calls = self.running = 0
 
-    def meet(self, weight: Tensor) -> None:
-        key = id(weight)
-        self.seen[key], self.states[key] = weakref.ref(weight, self._forget), _state_of(weight)
-
     def plain_copy(self, view: Tensor, weight: Tensor) -> Tensor:
         """For memory that cannot be shared. One copy serves every step of a loop."""
+        if storage_of(weight) is not None:  # No write will move it, so its version must tell.
+            self.states.setdefault(id(weight), _state_of(weight))
         copy = self.copies.get(id(weight))
         if copy is None or differs(weight, copy):
             copy = self.copies[id(weight)] = weight.clone()
@@ -66,26 +67,14 @@ class Weights:
             raise outside_write_error(weight)
 
     def _note_changes(self, written: dict[int, int]) -> None:
-        seen = self.seen.copy()
-        weights = list(map(call, seen.values()))
-        try:
-            now = dict(zip(seen, zip(map(version_of, weights), map(data_address, weights))))  # type: ignore[arg-type]
-        except (AttributeError, RuntimeError):  # One has just gone, on another thread.
-            return
+        weights = [w for w in map(call, list(self.seen.values())) if w is not None]
+        now = dict(zip(map(id, weights), zip(map(version_of, weights), map(data_address, weights))))
         if now != self.states:
             written.update({key: self.calls for key in now if now[key] != self.states.get(key)})
+            for key in self.states.keys() - now.keys():  # These weights have gone.
+                for table in self.seen, self.written_before, self.written_in:
+                    table.pop(key, None)
             self.states = now
-
-    def _forget(self, reference: weakref.ref[Tensor]) -> None:
-        for key in [key for key, known in self.seen.copy().items() if known is reference]:
-            for table in (
-                self.seen,
-                self.states,
-                self.written_before,
-                self.written_in,
-                self.copies,
-            ):
-                table.pop(key, None)
 
 
 def _state_of(weight: Tensor) -> State:
