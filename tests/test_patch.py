@@ -106,6 +106,41 @@ def test_the_edit_is_minimal_and_right(body, old, new, examples, tmp_path):
     assert patched(path, examples).decode() == source_with(body).replace(old, new)
 
 
+@pytest.mark.parametrize(
+    ("keep", "read"),
+    [
+        ("kept = (lambda t: lambda: t)(h)", "kept()"),
+        ("kept = lambda t=h: t", "kept()"),
+        ("kept = h.mul", "kept(2)"),
+        ("kept = iter([h])", "next(kept)"),
+        ("kept = (t for t in [h])", "next(kept)"),
+        ("kept = [[[[[h]]]]]", "kept[0][0][0][0][0]"),
+        ("kept = [None] * 999 + [h]", "kept[-1]"),
+        ("kept = h.detach().numpy()", "float(kept.sum())"),
+    ],
+)
+def test_a_write_stays_where_a_branch_not_taken_can_see_it(keep, read, tmp_path):
+    path = tmp_path / "model.py"
+    path.write_text(source_with(f"{H}{keep}\nh += x\nreturn h + {read} if flag else h"))
+    assert b"h += x" in patched(path)
+
+
+@pytest.mark.parametrize("holder", ["STACK", "self.stack"])
+def test_a_write_stays_where_a_global_or_an_attribute_holds_it_for_a_while(holder, tmp_path):
+    path = tmp_path / "model.py"
+    body = f"{H}{holder}.append(h)\nh += x\nold = {holder}.pop()\nreturn h + old if flag else h"
+    source = source_with(body).replace("self.a = ", "self.stack = []\n        self.a = ")
+    path.write_text(source + "STACK = []\n")
+    assert b"h += x" in patched(path)
+
+
+def test_a_write_stays_where_an_exception_handler_can_see_it(tmp_path):
+    path = tmp_path / "model.py"
+    body = "old = h\ntry:\n    h += x\n    return [h][flag]\nexcept IndexError:\n    return old"
+    path.write_text(source_with(H + body))
+    assert b"h += x" in patched(path)
+
+
 def test_out_becomes_a_copy(tmp_path):
     path = tmp_path / "model.py"
     path.write_text(source_with("y = torch.empty_like(x)\ntorch.exp(self.a(x), out=y)\nreturn y"))

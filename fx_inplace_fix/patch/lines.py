@@ -61,7 +61,9 @@ class Lines:
                 variable.values is None
                 or any(analysis.plan.overlap(v, target) for v in variable.values)
             )
-            and is_read_later(*variable.instruction, variable.name)
+            and (
+                variable.instruction is None or is_read_later(*variable.instruction, variable.name)
+            )
         ]
         # An old name may also wait on Python's stack, as the first `x` of `x + f(x)` does.
         is_read = flow.last_read[target] > step.index

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 from functools import lru_cache
 from types import CodeType
+from typing import Any
 
 _ENDS = "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"
 _ALWAYS_JUMPS = "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"
@@ -13,7 +14,7 @@ _ALWAYS_JUMPS = "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"
 def is_read_later(code: CodeType, offset: int, name: str) -> bool:
     if name in code.co_cellvars or name in code.co_freevars:
         return True
-    instructions, positions = _decoded(code)
+    instructions, positions, handlers = _decoded(code)
     pending, seen = [max(p for at, p in positions.items() if at <= offset) + 1], set()
     while pending:
         position = pending.pop()
@@ -24,7 +25,10 @@ def is_read_later(code: CodeType, offset: int, name: str) -> bool:
         use = _use_of(instruction, name)
         if use == "LOAD":
             return True
-        if use == "STORE" or instruction.opname in _ENDS:
+        if use == "STORE":
+            continue
+        pending += [positions[h.target] for h in handlers if h.start <= instruction.offset < h.end]
+        if instruction.opname in _ENDS:
             continue
         if instruction.opcode in dis.hasjrel:
             pending.append(positions[instruction.argval])
@@ -34,9 +38,11 @@ def is_read_later(code: CodeType, offset: int, name: str) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _decoded(code: CodeType) -> tuple[list[dis.Instruction], dict[int, int]]:
-    instructions = list(dis.get_instructions(code))
-    return instructions, {step.offset: position for position, step in enumerate(instructions)}
+def _decoded(code: CodeType) -> tuple[list[dis.Instruction], dict[int, int], list[Any]]:
+    bytecode: Any = dis.Bytecode(code)
+    instructions = list(bytecode)
+    positions = {step.offset: position for position, step in enumerate(instructions)}
+    return instructions, positions, bytecode.exception_entries
 
 
 def _use_of(instruction: dis.Instruction, name: str) -> str | None:

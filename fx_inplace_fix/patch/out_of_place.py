@@ -81,6 +81,8 @@ def _check_clone_before(lines: Lines, statement: Any, step: Step, is_in_loop: bo
 
 def _is_only(name: str | None, holders: Any) -> bool:
     """Whether the write is seen through a local variable `name`, and in no other way."""
+    if not all(variable.instruction for variable in holders):
+        return False
     code = holders[0].instruction[0] if holders else None
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
     return name not in parameters and all(

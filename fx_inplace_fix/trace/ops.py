@@ -40,6 +40,10 @@ _KIND = frozenset(
 _ESCAPES = frozenset(
     ["backward", "grad", "register_hook", "retain_grad", "grad_fn", "detach_", "share_memory_"]
 )
+# What these return sees later writes to the tensor.
+_LENDS_MEMORY = frozenset(
+    ["numpy", "__array__", "__dlpack__", "untyped_storage", "storage", "data_ptr"]
+)
 _READS_VALUES = frozenset(
     [
         "__bool__",
@@ -85,6 +89,8 @@ class Ops:
             return None
         if name in _READS_VALUES and not self.lenient:
             raise Untraceable("Python code needs the value of a tensor")
+        if name in _LENDS_MEMORY and self.lenient:
+            self.escaped.append(self.handles[args[0]].value)
         if not self.lenient and not _is_operator(function):
             raise Untraceable(f"it calls `{name}`")
         result = self.recorder.record(function, args, kwargs)

@@ -75,7 +75,8 @@ class Variable:
     """A Python variable that holds tensors while a write runs."""
 
     name: str
-    instruction: Instruction
+    instruction: Instruction | None
+    """Where its frame is. None for a global or an attribute, which any code may read."""
     depth: int
     """0 in the frame of the write, 1 in its caller, and so on."""
     values: list[Value] | None
