@@ -170,3 +170,13 @@ def test_a_layer_that_is_compiled_later():
     torch.compiler.reset()
     fixed(batch())
     assert len(graphs) == 1
+
+
+def test_an_attribute_that_a_format_string_reads():
+    model = scaled_by(lambda m: float("{0.gain}".format(m)), gain=2)  # noqa: UP030, UP032
+    assert_follows(model, lambda m: setattr(m, "gain", 3))
+
+
+def test_a_key_that_changes_its_type():
+    model = scaled_by(lambda m: len(str([*m.table])), table={1: None})
+    assert_follows(model, lambda m: (m.table.clear(), m.table.update({1.0: None})))

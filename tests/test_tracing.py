@@ -1,5 +1,6 @@
 """What stock fx hides must be in the graph, and what a graph cannot repeat must be guarded."""
 
+import contextlib
 import itertools
 import math
 import operator
@@ -150,6 +151,12 @@ def catches(self, x):
         return self.b(x)
 
 
+def suppresses(self, x):
+    with contextlib.suppress(RuntimeError):  # here
+        x = x.view(4, 3).t()
+    return self.a(x)
+
+
 def tags(self, x):
     x.seen = True  # here
     return self.a(x)
@@ -172,6 +179,7 @@ GUARDED = [
     extends,
     keeps_activation,
     catches,
+    suppresses,
     tags,
     prints,
     lambda self, x: self.a(x) * operator.attrgetter("calls")(self),  # here

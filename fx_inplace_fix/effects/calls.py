@@ -9,7 +9,7 @@ from itertools import chain, count
 from types import FunctionType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from ..core.torch_private import OPERATORS
 
@@ -99,8 +99,22 @@ def map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
         return slice(*map_leaves(convert, (value.start, value.stop, value.step)))
     if isinstance(value, tuple) and next(tensors_in(value), None) is not None:
         items = [map_leaves(convert, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        return rebuild_sequence(type(value), items, getattr(value, "__dict__", {}))
     return convert(value)
+
+
+def rebuild_sequence(kind: Any, items: list[Any], attributes: Mapping[str, Any]) -> Any:
+    """A list or tuple of class `kind`. A constructor of its own would change the items again."""
+    if kind in (list, tuple, Size) or hasattr(kind, "n_fields"):  # The last: torch's result types.
+        return kind(items)
+    if issubclass(kind, tuple):
+        made = tuple.__new__(kind, items)
+    else:
+        made = list.__new__(kind)
+        list.extend(made, items)
+    if attributes:
+        vars(made).update(attributes)
+    return made
 
 
 def leaves_in(value: Any) -> list[Any]:

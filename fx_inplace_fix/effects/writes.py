@@ -52,6 +52,14 @@ def is_recorded(
     )
 
 
+@cache
+def changes_shape(name: str) -> bool:
+    """Whether the op of this name changes a tensor's shape or strides in place."""
+    packet = getattr(torch.ops.aten, name, None)
+    overloads = (getattr(packet, overload) for overload in getattr(packet, "overloads", list)())
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
+
+
 def is_collective(function: Callable[..., Any]) -> bool:
     module = getattr(function, "__module__", None) or ""
     return module.startswith("torch.distributed") and function.__name__ in COLLECTIVES

@@ -49,6 +49,7 @@ _OWNERS = (
 )
 # These change a tensor, or wrap foreign memory, without telling a torch function mode.
 _UNSEEN_BY_MODES = frozenset({"set_", "as_subclass", "from_numpy", "frombuffer", "from_file"})
+_IDENTITY_TESTS = frozenset({"is_", "is_not"})
 # Questions about torch's global state. The tracer pins or models each answer.
 _TORCH_QUERIES = (
     "_has_torch_function",
@@ -96,7 +97,7 @@ _PYTHON_FILES = frozenset(
 def is_pure_builtin(function: Any) -> bool:
     """Whether a function written in C may run. What it does to containers is checked apart."""
     name, owner = function.__name__, function.__self__
-    if name in _UNSEEN_BY_MODES:
+    if name in _UNSEEN_BY_MODES or name in _IDENTITY_TESTS:
         return False
     if isinstance(owner, (*_OWNERS, Tensor)) or name in ("__instancecheck__", "__subclasscheck__"):
         return True
@@ -115,4 +116,6 @@ def is_trusted(code: types.CodeType) -> bool:
         if code.co_qualname.startswith("inference_mode."):
             return False
         return path_in_torch(file).startswith(_TORCH_FILES) or code.co_name in _TORCH_FUNCTIONS
+    if code.co_qualname.startswith("suppress."):
+        return False
     return owner_of(file) is Owner.PLUMBING and bool(_PYTHON_FILES & set(file.split(os.sep)[-2:]))

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..core.tensors import exact_copy, is_ordinary
-from ..effects.calls import tensors_in
+from ..core.tensors import exact_copy, is_ordinary, is_parameter
+from ..effects.calls import rebuild_sequence, tensors_in
 from .handles import Example
-from .outcome import rebuild_sequence
 from .recorder import Recorder
 from .records import Origin, Untraceable, Value
-from .signature import CONSTANTS, Call, Signature
+from .signature import CONSTANTS, Call, Signature, is_plain_sequence
 from .symbols import Symbol
 
 
@@ -59,7 +58,7 @@ class Inputs:
                 self.handles[id(value)] = self._handle(value, node, name)
         elif type(value) in CONSTANTS:
             self.graph.call_function(expect_argument, (node, value))
-        elif isinstance(value, list | tuple) or type(value) is dict:
+        elif is_plain_sequence(value) or type(value) is dict:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 part = self.graph.call_function(operator.getitem, (node, key))
                 self._unpack(item, part, f"{name}[{key!r}]")
@@ -77,6 +76,7 @@ class Inputs:
             nbytes=tensor.nbytes if exact and tensor.layout is torch.strided else None,
             leaf=exact and tensor.requires_grad and tensor.is_leaf,
             tracked=tensor.requires_grad or not exact,
+            is_parameter=is_parameter(tensor),
         )
         node.meta["value"] = value
         self.values.append(value)
@@ -84,7 +84,8 @@ class Inputs:
 
     def _with_handles(self, value: Any) -> Any:
         if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-            return rebuild_sequence(type(value), [self._with_handles(item) for item in value])
+            items = [self._with_handles(item) for item in value]
+            return rebuild_sequence(type(value), items, getattr(value, "__dict__", {}))
         if type(value) is dict:
             return {key: self._with_handles(item) for key, item in value.items()}
         return self.handles.get(id(value), value)
@@ -108,7 +109,8 @@ def add_output(recorder: Recorder, output: Any, existed: Callable[[Any], bool]) 
         if kind is dict and all(type(key) in CONSTANTS for key in value):
             return {key: argument(item) for key, item in value.items()}
         if isinstance(value, tuple):
-            return graph.call_function(_builder(kind), (argument(list(value)), {}))
+            parts = list(value), {**getattr(value, "__dict__", {})}
+            return graph.call_function(_builder(kind), argument(parts))
         if dataclasses.is_dataclass(value) or kind in (OrderedDict, SimpleNamespace):
             items = dict(value) if isinstance(value, dict) else {}
             return graph.call_function(_builder(kind), (argument(items), argument({**vars(value)})))
@@ -125,7 +127,7 @@ def _builder(kind: Any) -> Callable[..., Any]:
 
     def build(items: Any, attributes: dict[str, Any]) -> Any:
         if issubclass(kind, tuple):
-            return rebuild_sequence(kind, items)
+            return rebuild_sequence(kind, items, attributes)
         made = kind.__new__(kind)
         for key, item in items.items():
             (OrderedDict if isinstance(made, OrderedDict) else dict).__setitem__(made, key, item)

@@ -42,6 +42,11 @@ def is_handle(value: Any) -> bool:
     return isinstance(value, Tensor) and _TRACED in vars(value)
 
 
+def may_be_parameter(value: Any) -> bool:
+    """Whether a handle may stand for a parameter itself, as `weight.float()` may."""
+    return is_handle(value) and vars(value)[_TRACED].value.base.is_parameter
+
+
 class Handles:
     """A new tensor is an empty meta tensor with a tag. An existing one stands for itself."""
 
@@ -139,6 +144,7 @@ class Handles:
             nbytes=tensor.nbytes if storage else None,
             leaf=tensor.requires_grad and tensor.is_leaf,
             tracked=tensor.requires_grad,
+            is_parameter=is_parameter(tensor),
         )
         if storage is not None:
             self.memories.setdefault(storage, value)

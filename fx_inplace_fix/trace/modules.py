@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import BackwardHook
 
 from ..core import torch_private as private
-from ..core.places import here
+from ..core.places import Owner, here, owner_of
 from ..effects import calls, table
 from ..effects.facts import Alias
 from .assumptions import Assumptions
@@ -165,10 +166,23 @@ def _is_stock_layer(module: nn.Module) -> bool:
     hooks = (*private.FORWARD_HOOKS, *private.BACKWARD_HOOKS)
     parts = list(module.modules())
     functions = (v for part in parts for v in vars(part).values() if callable(v))
-    return all(
-        _is_stock(part) and not any(vars(part).get(name) for name in ("inplace", "forward", *hooks))
-        for part in parts[1:]
-    ) and all(getattr(function, "__module__", "").startswith("torch.") for function in functions)
+    return (
+        all(map(_is_unpatched, {type(part) for part in parts}))
+        and all(
+            _is_stock(part)
+            and not any(vars(part).get(name) for name in ("inplace", "forward", *hooks))
+            for part in parts[1:]
+        )
+        and all(getattr(function, "__module__", "").startswith("torch.") for function in functions)
+    )
+
+
+def _is_unpatched(cls: type[nn.Module]) -> bool:
+    """Whether the forward, and the methods and functions that it names, are torch's own."""
+    names = ["forward", *getattr(getattr(cls.forward, "__code__", None), "co_names", ())]
+    found = (getattr(owner, name, None) for name in names for owner in (cls, nn.functional))
+    files = (each.__code__.co_filename for each in found if isinstance(each, FunctionType))
+    return all(owner_of(file) is Owner.TORCH for file in files)
 
 
 def _is_stock(module: nn.Module) -> bool:

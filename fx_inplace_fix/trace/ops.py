@@ -67,8 +67,6 @@ class Ops:
     def __init__(self, recorder: Recorder, assumptions: Assumptions) -> None:
         self.recorder, self.handles, self.assumptions = recorder, recorder.handles, assumptions
         self.lenient = recorder.lenient
-        self.has_symbolic_kind = False
-        """Whether a symbol stands for a dtype or the like, which code may compare with `is`."""
         self.escaped: list[Value] = []
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -81,6 +79,7 @@ class Ops:
             self.recorder.symbol(function, args, "nothing")
             return None
         if name == "item" and not self.lenient:
+            self.recorder.hides_singleton = True
             return self.recorder.symbol(function, args, "the value of a tensor")
         if name in _ESCAPES or name.endswith("=") or is_collective(function):
             if not self.lenient:
@@ -101,17 +100,17 @@ class Ops:
 
     def _metadata(self, function: Any, name: str, args: Any) -> Any:
         traced = self.handles[args[0]]
-        if traced.real is not None:
-            self.assumptions.layout_at(self.handles.locations_of(traced)[0])
-            return traced.value.requires_grad if name == "requires_grad" else function(*args)
         example = traced.example
         varies = example.dynamic and (name in _SHAPE or name == "is_contiguous")
+        if traced.real is not None and not varies:
+            self.assumptions.layout_at(self.handles.locations_of(traced)[0])
+            return traced.value.requires_grad if name == "requires_grad" else function(*args)
         if example.tensor is not None and not varies:
             self.recorder.depends_on_layouts = True
             if name == "requires_grad":
                 return traced.value.requires_grad
             return function(example.tensor, *self.recorder.examples_in(args[1:]))
-        self.has_symbolic_kind |= name not in _SHAPE
+        self.recorder.hides_singleton |= name not in _SHAPE
         about = f"the `{name}` of a tensor, which " + (
             "depends on data" if self.recorder.exact else "example inputs would give"
         )
@@ -139,6 +138,8 @@ def _is_operator(function: Any) -> bool:
     name = calls.name_of(function)
     if name.startswith("ops."):  # A profiler's or a collective's op is called for its side effect.
         return not name.startswith(("ops.profiler", "ops.c10d", "ops._c10d"))
+    if calls.is_attribute(function):  # A private one, such as the base, differs for an example.
+        return not name.startswith("Tensor._")
     if name.startswith(("Tensor.", "F.")):
         return True
     return private.is_native_function(function) or function.__module__ == "torch.functional"

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from ..effects.calls import rebuild_sequence
 from ..effects.facts import RESULT, Alias, Effects, covers
+from ..effects.writes import changes_shape
 from .handles import Example, Handles, Traced
 from .records import Origin, Step, Untraceable, Value
 from .symbols import Pieces
@@ -32,6 +34,9 @@ class Outcome:
         step.saves = self._values(self.saved)
         step.writes = self._values(effects.writes)
         step.statistics = self._values(effects.unseen)
+        for slot, traced in operands:
+            if slot in effects.writes and traced.real is not None and changes_shape(step.name):
+                traced.example.dynamic = True  # The model's own tensor keeps its old shape.
         if needs and any(map(_was_taken_without_grad, step.writes)):
             raise Untraceable("it writes to a view that was taken under `no_grad`")
 
@@ -53,7 +58,9 @@ class Outcome:
         self.step.has_twin = False
         before = self.handles.example_of(target)
         self.step.resizes_out = getattr(before, "shape", None) != getattr(result, "shape", ())
-        target.example.dynamic |= self.dynamic
+        target.example.dynamic |= self.dynamic or (
+            self.step.resizes_out and target.real is not None
+        )
         target.example.tensor = result.detach() if isinstance(result, Tensor) else None
         self.saved = {slot for slot in self.saved if not slot.startswith(RESULT)}
         return self._same(out, self.step.node, RESULT)
@@ -78,7 +85,7 @@ class Outcome:
                 )
                 for i, part in enumerate(item)
             ]
-            return rebuild_sequence(type(item), items)
+            return rebuild_sequence(type(item), items, {})
         if item is None or self.handles.lenient:
             return item
         raise Untraceable(f"`{self.step.name}` gives a Python value that may depend on data")
@@ -138,10 +145,6 @@ def result_name(step: Step) -> str:
     if step.node.op == "call_module":
         return f"output of {step.node.target}"
     return f"result of {step.name}"
-
-
-def rebuild_sequence(kind: type, items: list[Any]) -> Any:
-    return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
 def _was_taken_without_grad(value: Value) -> bool:

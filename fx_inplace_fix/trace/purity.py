@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import dis
+import re
 import sys
 from collections.abc import Callable
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
+from torch import Tensor
+
 from ..core.places import Owner, Place, is_ours, owner_of, path_in_torch, place_at, place_of, spot
 from ..core.torch_private import torch_function_off
 from .allowed import is_pure_builtin, is_trusted
+from .handles import is_handle
 from .reach import Reach
 from .records import Untraceable
 
 _FORBIDDEN = {
     "STORE_GLOBAL": "it sets a global",
     "DELETE_GLOBAL": "it deletes a global",
-    "CHECK_EXC_MATCH": "it catches exceptions",
     "IMPORT_NAME": "it imports a module",
     "MATCH_CLASS": "it matches on a type",
     "MATCH_SEQUENCE": "it matches on a sequence",
 }
+_CATCHES = "it handles exceptions"
 _UNNAMED_READS = frozenset({"__dict__", "attrgetter", "methodcaller"})
 _MUTATORS = frozenset(
     [
@@ -52,6 +56,7 @@ class Purity:
         self.admitted: dict[int, CodeType] = {}
         self.identity_tests: dict[str, Place | None] = {}
         """By the name on the right of `is`."""
+        self.class_reads: list[Place | None] = []
         self.mutation: Place | None = None
         self.item_store: Place | None = None
         self.attribute_store: Place | None = None
@@ -92,6 +97,8 @@ class Purity:
         if owner_of(code.co_filename) in (Owner.TORCH, Owner.PLUMBING):
             name = getattr(frame.f_locals.get("fn"), "__name__", code.co_name)  # Past a decorator.
             raise Untraceable(f"it calls `{name}`", place_of(spot(frame)))
+        if code.co_name == "__exit__":
+            raise Untraceable(_CATCHES, place_of(spot(frame)))
         instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
         for previous, instruction in pairwise(instructions):
             self._admit_instruction(frame, instruction, previous)
@@ -103,8 +110,10 @@ class Purity:
         at = frame.f_code, instruction.offset
         if operation in _FORBIDDEN:
             raise Untraceable(_FORBIDDEN[operation], place_at(*at))
-        if operation == "POP_TOP" and previous.opname == "PUSH_EXC_INFO":  # A bare `except:`.
-            raise Untraceable(_FORBIDDEN["CHECK_EXC_MATCH"], place_at(*at))
+        if previous.opname == "PUSH_EXC_INFO" and operation != "WITH_EXCEPT_START":
+            raise Untraceable(_CATCHES, place_at(*at))  # Any `except` or `finally`.
+        if operation == "LOAD_ATTR" and name == "__class__" and previous.argval != "self":
+            self.class_reads.append(place_at(*at))
         if instruction.opcode in dis.hasname and name in _UNNAMED_READS:
             raise Untraceable(f"it reads attributes through `{name}`", place_at(*at))
         if operation == "IS_OP" and previous.argrepr != "None":
@@ -134,6 +143,11 @@ class Purity:
         file = frame.f_code.co_filename
         if name == "warn" and owner_of(file) is not Owner.TORCH:
             raise Untraceable("it issues a warning", place_of(spot(frame)))
+        if name in ("format", "format_map") and isinstance(function.__self__, str):
+            for attribute in re.findall(r"\.(\w+)", function.__self__):
+                self.reach.use(attribute, None)
+        if frame.f_code is Tensor.__hash__.__code__:
+            self._admit_key(frame.f_locals["self"], frame.f_back)
         if is_pure_builtin(function):
             return
         if owner_of(file) is Owner.TORCH and (
@@ -141,6 +155,13 @@ class Purity:
         ):
             return
         raise Untraceable(f"it calls `{name}`", place_of(spot(frame)))
+
+    def _admit_key(self, tensor: Tensor, caller: FrameType | None) -> None:
+        """A set or a dict tells tensors apart by identity, which handles do not keep."""
+        if caller and not is_ours(caller.f_code.co_filename) and not is_trusted(caller.f_code):
+            if is_handle(tensor):
+                raise Untraceable("it uses a tensor as a key", place_of(spot(caller)))
+            self.reach.pin(tensor)
 
 
 class paused:

@@ -6,6 +6,7 @@ becomes an assumption of the trace, and is copied so that a change can be notice
 
 from __future__ import annotations
 
+import builtins
 import functools
 import re
 import types
@@ -54,7 +55,9 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     classmethod: ("__func__",),
     staticmethod: ("__func__",),
 }
-_STEADY_MODULES = "torch", "math", "builtins", "_operator", "warnings"
+_STEADY_MODULES = "torch", "math", "_operator", "warnings"
+# The tracer shadows these by name. Under another name they would misread its stand-ins.
+_SHADOWED = frozenset(map(id, (type, isinstance, getattr, hasattr)))
 _contents = attrgetter("cell_contents")
 _FUNCTION_PARTS = [attrgetter(name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
 
@@ -185,6 +188,8 @@ class Reach:
         if id(value) in self.seen or _is_inert(value):
             return
         self.seen[id(value)] = value
+        if id(value) in _SHADOWED:
+            self._refuse(name)
         if type(value) in _WRAPPERS:
             self.pending += [(getattr(value, part), name) for part in _WRAPPERS[type(value)]]
         elif isinstance(value, types.FunctionType):
@@ -192,7 +197,8 @@ class Reach:
         elif isinstance(value, types.BuiltinFunctionType):
             if not is_pure_builtin(value) and self.substitute(value) is None:
                 self._refuse(name)
-            self.pending.append((value.__self__, name))
+            if value.__self__ is not builtins:
+                self.pending.append((value.__self__, name))
         elif isinstance(value, types.ModuleType):
             if value.__name__.partition(".")[0] in _STEADY_MODULES:
                 self.steady.append(value)
@@ -274,6 +280,8 @@ class Reach:
         if isinstance(items, dict | list | set):
             self.copies.append((Saved(items), name))
             self.assumptions.equal.add(len if isinstance(items, list) else list, items)
+        if isinstance(items, dict | set) and not all(type(key) is str for key in items):
+            self.assumptions.equal.add(_types_in, items)  # 1, 1.0 and True are equal keys.
         if isinstance(items, dict | list):
             for key in list(items) if isinstance(items, dict) else range(len(items)):
                 self._follow(items, key, name)
@@ -311,6 +319,10 @@ def _is_inert(value: Any) -> bool:
     if isinstance(value, _INERT) or cls.__name__ in _INERT_NAMES:
         return True
     return cls.__module__ == "typing" or any(base.__name__ == "generic" for base in cls.__mro__)
+
+
+def _types_in(items: Any) -> list[type]:
+    return list(map(type, items))
 
 
 def _is_stock_leaf(module: nn.Module) -> bool:

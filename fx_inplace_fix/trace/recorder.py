@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from numbers import Number
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from .handles import Handles, Traced
 from .outcome import TENSOR, Operands, Outcome
 from .records import Step, Untraceable, Value
 from .signature import CONSTANTS
-from .symbols import Pieces, Symbol
+from .symbols import COMPARISONS, Pieces, Symbol
 from .variables import variables_now
 
 MAX_STEPS = 100_000
+_INFER_DTYPE = torch.tensor, torch.as_tensor, torch.asarray
 
 
 class Recorder:
@@ -31,8 +33,12 @@ class Recorder:
         self.steps: list[Step] = []
         self.depends_on_layouts = self.exact
         self.executed_layers: list[nn.Module] = []
+        self.has_symbols = self.hides_singleton = False
+        """The second: a symbol may stand for a bool or a dtype, which code compares with `is`."""
 
     def record(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if callee not in _INFER_DTYPE:  # Plain numbers are faster, and compile better.
+            args, kwargs = calls.map_leaves(_plain_number, (tuple(args), kwargs))
         out = kwargs.get("out")
         if out is not None and not isinstance(out, Tensor):
             raise Untraceable("it passes several tensors as `out=`")
@@ -79,6 +85,8 @@ class Recorder:
 
     def symbol(self, function: Any, args: Sequence[Any], about: str) -> Symbol:
         """Records a call that gives a Python value."""
+        self.has_symbols = True
+        self.hides_singleton |= function in COMPARISONS
         node = self._node(function, args, {})
         example = None
         if self._executable([self.handles[t] for t in calls.tensors_in(args)], args):
@@ -106,10 +114,13 @@ class Recorder:
             return leaf.node
         if type(leaf) in CONSTANTS:
             return leaf
-        if isinstance(leaf, torch.Size | range):
-            return tuple(leaf)
-        if type(leaf).__module__ == "numpy" and leaf.ndim == 0:
-            return leaf.item()
+        # These are made anew in each call: `x[range(2)]` is not `x[0, 1]`.
+        if type(leaf) is range:
+            return self.graph.call_function(range, (leaf.start, leaf.stop, leaf.step))
+        if type(leaf) is torch.Size:
+            return self.graph.call_function(torch.Size, (tuple(leaf),))
+        if _is_numpy_number(leaf):
+            return self.graph.call_function(type(leaf), (leaf.item(),))
         if self.lenient:
             return f"<{type(leaf).__name__}>"
         raise Untraceable(f"it passes a {type(leaf).__name__} to an op")
@@ -233,6 +244,15 @@ def _outline(structure: Any) -> Any:
     name, *items = structure
     kind = {"tuple": tuple, "list": list}.get(name) or getattr(torch.return_types, name)
     return kind([_outline(item) for item in items])
+
+
+def _is_numpy_number(value: Any) -> bool:
+    is_number = type(value).__module__ == "numpy" and isinstance(value, Number)
+    return is_number and type(value.item()) in CONSTANTS
+
+
+def _plain_number(value: Any) -> Any:
+    return value.item() if _is_numpy_number(value) else value
 
 
 def _symbols_in(value: Any) -> list[Symbol]:

@@ -48,6 +48,8 @@ class Value:
     leaf: bool = False
     tracked: bool = False
     """Whether autograd records it, a later write through its base apart."""
+    is_parameter: bool = False
+    """Whether its class is `Parameter`, as an argument's may be too."""
     identity: Value = field(init=False)
     """The first value of this tensor object: in-place ops hand the object on."""
     base: Value = field(init=False)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
 from ..core.intercept import Handler, Interception
-from .handles import is_handle
+from .handles import is_handle, may_be_parameter
 from .purity import paused
 from .reach import Reach
 from .records import Untraceable
 from .symbols import Symbol
+
+_PARAMETER = torch.nn.Parameter()
 
 
 def builtin_shims(reach: Reach) -> dict[str, Callable[..., Any]]:
@@ -23,6 +25,8 @@ def builtin_shims(reach: Reach) -> dict[str, Callable[..., Any]]:
     def by_name(builtin: Callable[..., Any]) -> Callable[..., Any]:
         def shim(owner: Any, name: str, *default: Any) -> Any:
             with paused():
+                if isinstance(owner, Symbol):
+                    owner.force()
                 if is_handle(owner) and not hasattr(Tensor, name):
                     raise Untraceable(f"it looks for `{name}` on a tensor")
                 reach.probe(owner, name)
@@ -34,8 +38,14 @@ def builtin_shims(reach: Reach) -> dict[str, Callable[..., Any]]:
         def shim(value: Any, *rest: Any) -> Any:
             if isinstance(value, Symbol):
                 value.force()
-            reach.pin(value)
-            return builtin(value, *rest)
+            with paused():
+                if isinstance(value, Tensor) and any(map(_is_legacy_type, rest)):
+                    raise Untraceable("it tests for a type such as `torch.FloatTensor`")
+                reach.pin(value)
+            answer = builtin(value, *rest)
+            if may_be_parameter(value) and answer != builtin(_PARAMETER, *rest):
+                raise Untraceable("it asks whether a tensor is a parameter")
+            return answer
 
         return shim
 
@@ -51,6 +61,12 @@ def builtin_shims(reach: Reach) -> dict[str, Callable[..., Any]]:
         "type": on_known_value(type),
         "len": length,
     }
+
+
+def _is_legacy_type(classes: Any) -> bool:
+    """These look at dtype and device without telling a torch function mode."""
+    parts = classes if isinstance(classes, tuple) else get_args(classes)
+    return isinstance(classes, type(torch.FloatTensor)) or any(map(_is_legacy_type, parts))
 
 
 def _math(original: Handler, *args: Any) -> Any:
@@ -69,10 +85,18 @@ def _sizes_as_tuple(skip: int) -> Handler:
     return handler
 
 
+def _set_attribute(original: Handler, tensor: Tensor, name: str, value: Any) -> None:
+    if name in ("real", "imag"):  # These two setters write without telling a torch function mode.
+        getattr(tensor, name)[...] = value
+    else:
+        original(tensor, name, value)
+
+
 _FACTORIES = "zeros", "ones", "empty"
 FUNCTION_SHIMS: dict[Interception, Handler] = {
     **{Interception(math, name): _math for name in ("sqrt", "log", "ceil", "floor", "prod")},
     **{Interception(torch, name): _sizes_as_tuple(0) for name in (*_FACTORIES, "rand", "randn")},
     **{Interception(Tensor, f"new_{name}"): _sizes_as_tuple(1) for name in _FACTORIES},
     Interception(Tensor, "expand"): _sizes_as_tuple(1),
+    Interception(Tensor, "__setattr__"): _set_attribute,
 }

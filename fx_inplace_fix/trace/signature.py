@@ -81,6 +81,13 @@ def _signature_of(forward: Callable[..., Any], follow_wrapped: bool) -> inspect.
         return inspect.signature(lambda *args, **kwargs: None)
 
 
+def is_plain_sequence(value: Any) -> bool:
+    """Whether it is a list or a tuple that holds nothing but its items."""
+    return type(value) in (list, tuple) or (
+        isinstance(value, (list, tuple)) and not getattr(value, "__dict__", None)
+    )
+
+
 def outline(value: Any, exact: bool, tensors: list[Tensor]) -> Any:
     """All that a trace may depend on in `value`. Appends each distinct tensor to `tensors`."""
     kind = type(value)
@@ -96,7 +103,7 @@ def outline(value: Any, exact: bool, tensors: list[Tensor]) -> Any:
         return (kind, value.is_leaf, *layout_of(value)) if exact else kind
     if kind in CONSTANTS:
         return kind, value
-    if isinstance(value, (list, tuple)):
+    if is_plain_sequence(value):
         return kind, [outline(item, exact, tensors) for item in value]
     if kind is dict:
         return kind, [(key, outline(item, exact, tensors)) for key, item in value.items()]

@@ -6,6 +6,7 @@ import dis
 import operator
 import sys
 from collections.abc import Callable, Iterator
+from numbers import Number
 from typing import Any, NoReturn
 
 from torch import Tensor, fx
@@ -14,6 +15,8 @@ from .purity import paused
 from .records import Untraceable
 
 Record = Callable[[Any, tuple[Any, ...], str], "Symbol"]
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
+COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
 
 
 def expect_length(items: Any, length: int) -> Any:
@@ -38,6 +41,7 @@ class Symbol:
 
     __bool__ = __index__ = __int__ = __float__ = __len__ = __hash__ = force
     __str__ = __repr__ = __contains__ = force
+    __array_ufunc__ = None  # So that NumPy's numbers leave arithmetic to the symbol.
 
     def __format__(self, spec: str) -> str:
         # The message of a traced assertion decides nothing.
@@ -94,14 +98,22 @@ def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]
     def method(self: Symbol, other: Any) -> Any:
         if isinstance(other, Tensor):
             return NotImplemented  # The tensor's own operator records it.
+        if function not in COMPARISONS and not _is_numeric(other):
+            self.force()  # The result could change later, or hide a tensor or a None.
         return self.derive(function, *((other, self) if reflected else (self, other)))
 
     return method
 
 
-for _name in ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"]:
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_numeric, value))
+    return isinstance(value, Symbol | Number)
+
+
+for _name in _ARITHMETIC:
     setattr(Symbol, f"__{_name}__", _binary(getattr(operator, f"__{_name}__"), reflected=False))
     setattr(Symbol, f"__r{_name}__", _binary(getattr(operator, f"__{_name}__"), reflected=True))
-for _name in ["eq", "ne", "lt", "le", "gt", "ge"]:
-    setattr(Symbol, f"__{_name}__", _binary(getattr(operator, _name), reflected=False))
+for _compare in COMPARISONS:
+    setattr(Symbol, f"__{_compare.__name__}__", _binary(_compare, reflected=False))
 Symbol.__neg__ = lambda self: self.derive(operator.neg, self)  # type: ignore[operator]
