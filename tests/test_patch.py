@@ -72,12 +72,29 @@ EDITS = [
     ("y = self.a(x)\nself.relu(y)\nreturn self.relu(y.tanh())", "y.tanh())", "y.tanh().clone())"),
     # Another call from the line relies on its write.
     ("y = self.a(x)\nself.half(y)\nreturn self.half(y.exp())", "y.exp()", "y.exp().clone()"),
+    # The line also extends a list, which another name holds.
+    (
+        "def grow(a, b):\n    a += b\n    return a\nn = [1]\ngrow(n, [2])\n"
+        "return grow(self.a(x).tanh(), x) * len(n)",
+        "x).tanh()",
+        "x).tanh().clone()",
+    ),
+    (
+        "n = [1]\nfor a, b in (n, [2]), (self.a(x).tanh(), x):\n    a += b\nreturn a * len(n)",
+        "x).tanh()",
+        "x).tanh().clone()",
+    ),
+    # Other code looks at the flag, or at an attribute of the tensor.
+    (H + "return self.relu(h) * self.relu.inplace", "relu(h)", "relu(h.clone())"),
+    (H + "h.gain = 2\ng = h.gain\nh += x\nreturn h * g", "x).tanh()", "x).tanh().clone()"),
     # Branches that the trace did not take read the written tensor.
     (
         H + "y = self.relu(h)\nreturn y + h if flag else y",
         "y = self",
         "h = h.clone()\n        y = self",
     ),
+    ("h = x if flag else self.a(x).exp()\nh += 1\nreturn h", "exp()", "exp().clone()"),
+    ("if not flag:\n    x = self.a(x).exp()\nx += 1\nreturn x", "exp()", "exp().clone()"),
     (H + "old = h if flag else x\nh += x\nreturn h + old", "x).tanh()", "x).tanh().clone()"),
     (
         "h = self.a(x)\na, b = h.split([1, 3], 1)\nb *= 2\nreturn h",

@@ -51,6 +51,11 @@ def resizes_buffer_as_out(self, y):
     return y * self.scale.shape[0]
 
 
+def splits_by_axis(self, y):
+    left, right = y.chunk(2, axis=1)
+    return left.mul_(right), y.unbind(axis=1)[0].add_(1)
+
+
 def repeats_tensor(self, y):
     repeated, saver = (y,) * y.size(0), y.sin()
     y += 1
@@ -81,7 +86,7 @@ class Forgiving:
 def forgives(self, y):
     with Forgiving():
         y = y.view(4, 3)
-    return y
+    return y * 2
 
 
 ALWAYS_A_GRAPH = [
@@ -95,6 +100,7 @@ ALWAYS_A_GRAPH = [
     lambda self, y: CountsElements.apply(y, torch.Size([2, 3])),
     lambda self, y: Doubling(y),
     assigns_rows,
+    splits_by_axis,
     assigns_real_part,
     reshapes_buffer,
     resizes_buffer_as_out,
@@ -104,6 +110,7 @@ A_GRAPH_WITH_EXAMPLES = [
     lambda self, y: y * (2 if (y.size(0) > 2) is True else 3),
     lambda self, y: y * (2 if ((None,) * y.size(0))[0] is None else 3),
     lambda self, y: y * len(y.size(0).__class__.__name__),
+    lambda self, y: torch.relu_(input=y.exp()),
     repeats_tensor,
     extends_list,
 ]
@@ -135,7 +142,7 @@ def test_a_value_reaches_the_graph_as_it_was(rest, examples):
 
 
 @pytest.mark.parametrize("rest", A_GRAPH_WITH_EXAMPLES)
-def test_a_size_is_not_mistaken_for_its_symbol(rest):
+def test_what_only_examples_can_answer(rest):
     check(rest, False, "guard")
     check(rest, True, "graph")
 

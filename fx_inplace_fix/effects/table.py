@@ -36,6 +36,8 @@ def look_up(callee: Any, slots: Mapping[str, Any], operands: frozenset[str]) -> 
     """The effects of a call with tensors in the slots `operands`, or None if it is unknown."""
     key = key_of(callee, slots)
     effects = row(key) or row(key + form_of(slots))
+    if effects and "0" in effects.writes and "0" not in slots:  # It writes a keyword argument.
+        return None
     return effects and _widened(effects, operands - effects.operands)
 
 

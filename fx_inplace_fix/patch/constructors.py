@@ -34,11 +34,12 @@ class Constructors:
         self.assigned_in: Callable[[type], dict[str, list[Site]]] = cache(self._assigned_in)
         self.classes_of: Callable[[type], list[Site]] = cache(self._classes_of)
         self.calls_in = cache(_calls_in)
+        self.uses_flags = cache(_uses_flags)
 
     def _flag_of(self, layer: nn.Module) -> tuple[Source, ast.expr] | None:
         """The `True` that makes `layer` work in place, if exactly one call can have made it."""
         flags = [(s, flag) for s, call in self._sites(layer) if (flag := _flag(call, layer))]
-        return flags[0] if len(flags) == 1 else None
+        return flags[0] if len(flags) == 1 and not self.uses_flags(flags[0][0]) else None
 
     def _sites(self, module: nn.Module) -> list[Site]:
         if id(module) not in self.parents:
@@ -95,6 +96,12 @@ class Constructors:
 
 def _calls_in(source: Source, name: str) -> list[Site]:
     return [(source, node) for node in ast.walk(source.tree) if called_name(node) == name]
+
+
+def _uses_flags(source: Source) -> bool:
+    """Whether the file reads or sets some layer's `inplace` after that layer is made."""
+    uses = (n for n in ast.walk(source.tree) if isinstance(n, ast.Attribute))
+    return any(use.attr == "inplace" and ast.unparse(use.value) != "self" for use in uses)
 
 
 def _lists(call: ast.Call, sequence: nn.Sequential) -> bool:

@@ -10,6 +10,7 @@ from ..dataflow.hazards import Conflict
 from ..pipeline import Analysis
 from ..trace.records import Step
 from . import syntax
+from .branches import may_be_shared
 from .lines import Lines
 from .source import CannotPatch, Edit, Source
 
@@ -49,8 +50,10 @@ def _line_out_of_place(lines: Lines, place: Any) -> list[Edit]:
     target = next((expression for expression, value in pairs if value in step.writes), None)
     name = getattr(target, "id", None)
     holders = [lines.holders(s) for s in steps]
-    if target is None or None in holders or (name and syntax.may_be_shared(source, node, name)):
+    if target is None or None in holders or (name and may_be_shared(source, node, name)):
         raise CannotPatch("other code reads the written tensor afterwards")
+    if isinstance(node, ast.AugAssign) and name and _serves_other_types(lines, place, node, name):
+        raise CannotPatch("the line may also change a list or an array")
     has_twin = all(_has_plain_twin(lines, s) for s in steps) and not syntax.is_layer(step)
     statement = node if isinstance(node, ast.stmt) else source.parents[node]
     if not any(holders):  # Code goes on with the op's result alone.
@@ -67,6 +70,13 @@ def _line_out_of_place(lines: Lines, place: Any) -> list[Edit]:
     for step in steps:
         _check_clone_before(lines, statement, step, is_in_loop=len(steps) > len(lines.analyses))
     return [source.before_statement(statement, f"{name} = {name}.clone()")]
+
+
+def _serves_other_types(lines: Lines, place: Any, node: ast.AugAssign, name: str) -> bool:
+    variable = place.file, place.function, name
+    loops = (n for n in lines.sources[place.file].ancestors(node) if isinstance(n, ast.For))
+    items = (getattr(part, "id", None) for loop in loops for part in ast.walk(loop.target))
+    return name in items or any(variable in a.trace.not_tensors for a in lines.analyses)
 
 
 def _check_clone_before(lines: Lines, statement: Any, step: Step, is_in_loop: bool) -> None:

@@ -90,35 +90,6 @@ def is_layer(step: Step) -> bool:
     return isinstance(step.callee, nn.Module)
 
 
-def may_be_shared(source: Source, node: Any, name: str) -> bool:
-    """Whether the function around `node` may, on some path before it, keep `name` elsewhere too."""
-    scopes = list(source.ancestors(node))
-    function = next((s for s in scopes if isinstance(s, ast.FunctionDef | ast.Lambda)), source.tree)
-    for use in ast.walk(function):
-        if isinstance(use, ast.Name) and use.id == name and isinstance(use.ctx, ast.Load):
-            is_optional = any(
-                isinstance(s, ast.If | ast.IfExp) and s not in scopes for s in source.ancestors(use)
-            )
-            # What the traced path itself shares, the trace has seen.
-            if (
-                is_optional
-                and source.start(use) < source.start(node)
-                and _keeps(source.parents[use], use)
-            ):
-                return True
-    return False
-
-
-def _keeps(parent: Any, use: ast.Name) -> bool:
-    if isinstance(parent, ast.Call):
-        return getattr(parent.func, "attr", "") in ("append", "insert", "setdefault", "add")
-    if isinstance(parent, ast.Attribute):
-        return parent.attr not in ("shape", "size", "dim", "ndim", "dtype", "device")
-    return not isinstance(
-        parent, ast.BinOp | ast.Compare | ast.UnaryOp | ast.Return | ast.AugAssign
-    )
-
-
 def renamed(source: Source, call: ast.Call, name: str) -> Edit:
     if not isinstance(call.func, ast.Attribute):
         raise CannotPatch(f"`{name}` may not be imported here")

@@ -102,7 +102,8 @@ class _Rewriter:
         args, kwargs = self._arguments(node, written if step.out is None else {}, copies)
         if SeparateViews in repairs:
             position = DIM_POSITION[step.name]
-            dim = args[position] if len(args) > position else kwargs.get("dim", 0)
+            by_name = kwargs.get("dim", kwargs.get("axis", 0))  # Torch takes NumPy's name too.
+            dim = args[position] if len(args) > position else by_name
             pieces = self._emit(node, args, kwargs, inner_name)
             return self._helper(ops.separate_views, (pieces, operands[step.operands[0]], dim), name)
         if OutOfPlace not in repairs and WriteViaCopy not in repairs:

@@ -14,10 +14,10 @@ from ..effects.calls import tensors_in
 from ..effects.facts import Alias
 from .handles import Example
 from .outcome import result_name, written_in_place
-from .purity import paused
 from .recorder import Recorder
 from .records import Origin, Step, Untraceable, Value
 from .variables import variables_now
+from .watch import paused
 
 
 class _Context:

@@ -17,9 +17,9 @@ from ..effects import calls, table
 from ..effects.facts import Alias
 from .assumptions import Assumptions
 from .handles import Example
-from .purity import paused
 from .recorder import Recorder
 from .records import Passage, Step, Untraceable, Value
+from .watch import paused
 
 
 class Modules:

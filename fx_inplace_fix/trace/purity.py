@@ -18,6 +18,7 @@ from .allowed import is_pure_builtin, is_trusted
 from .handles import is_handle
 from .reach import Reach
 from .records import Untraceable
+from .watch import Watch
 
 _FORBIDDEN = {
     "STORE_GLOBAL": "it sets a global",
@@ -48,8 +49,9 @@ _MUTATORS = frozenset(
 _LOOKUPS = frozenset({"Module.__getattr__", "Module.__setattr__"})
 
 
-class Purity:
+class Purity(Watch):
     def __init__(self, reach: Reach, shims: dict[str, Callable[..., Any]]) -> None:
+        super().__init__()
         self.reach = reach
         self.shims = shims
         self.shimmed: list[tuple[dict[str, Any], str]] = []
@@ -62,22 +64,17 @@ class Purity:
         self.attribute_store: Place | None = None
         self.asked_about_autocast = False
 
-    def __enter__(self) -> None:
-        self.previous = sys.getprofile()
-        sys.setprofile(self.on_event)
-
     def __exit__(self, *error: object) -> None:
         # Python drops a profile function that raises, even if the model then catches the error.
         was_dropped = sys.getprofile() != self.on_event
-        sys.setprofile(None)
+        super().__exit__()
         for table, name in self.shimmed:
             del table[name]
-        # cProfile installs a C function, which only its own `enable` can put back.
-        getattr(self.previous, "enable", lambda: sys.setprofile(self.previous))()
         if was_dropped and error[0] is None:
             raise Untraceable("it catches every exception, or runs a profiler")
 
     def on_event(self, frame: FrameType, event: str, function: Any) -> None:
+        super().on_event(frame, event, function)
         if event == "call" and id(frame.f_code) not in self.admitted:
             self.admitted[id(frame.f_code)] = frame.f_code
             if not is_ours(frame.f_code.co_filename):
@@ -162,21 +159,3 @@ class Purity:
             if is_handle(tensor):
                 raise Untraceable("it uses a tensor as a key", place_of(spot(caller)))
             self.reach.pin(tensor)
-
-
-class paused:
-    """A `with` block that is the tracer's own work, and not the model's."""
-
-    def __enter__(self) -> None:
-        self.profile = sys.getprofile()
-        if isinstance(getattr(self.profile, "__self__", None), Purity):
-            sys.setprofile(None)
-        else:
-            self.profile = None
-        self.modes = torch_function_off()
-        self.modes.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        self.modes.__exit__(None, None, None)
-        if self.profile is not None:
-            sys.setprofile(self.profile)

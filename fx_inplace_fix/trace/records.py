@@ -150,6 +150,8 @@ class Trace:
     """Holds what the graph uses and the model does not own."""
     locations: dict[Value, Location] = field(default_factory=dict)
     """Where the model keeps each of its tensors that the trace used."""
+    not_tensors: set[tuple[str, str, str]] = field(default_factory=set)
+    """The variables whose `+=` may also meet a list or an array: file, function and name."""
     obstacle: Obstacle | None = None
     """Set if the graph must not stand in for the forward. It may still serve the report."""
     complete: bool = True

@@ -11,7 +11,7 @@ from torch import fx
 
 from ..core import torch_private as private
 from ..core.intercept import Interception
-from .purity import paused
+from .watch import paused
 
 AUTOCAST_ENTER = Interception(torch.autocast, "__enter__")
 AUTOCAST_EXIT = Interception(torch.autocast, "__exit__")

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..core.intercept import Handler, Interception
 from .handles import is_handle, may_be_parameter
-from .purity import paused
 from .reach import Reach
 from .records import Untraceable
 from .symbols import Symbol
+from .watch import paused
 
 _PARAMETER = torch.nn.Parameter()
 

@@ -11,8 +11,8 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from .purity import paused
 from .records import Untraceable
+from .watch import paused
 
 Record = Callable[[Any, tuple[Any, ...], str], "Symbol"]
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
@@ -25,13 +25,14 @@ from .functions import record_function
 from .handles import Handles
 from .modules import Modules
 from .ops import Ops
-from .purity import Purity, paused
+from .purity import Purity
 from .reach import Reach
 from .recorder import Recorder
 from .records import Trace, Untraceable
 from .regions import AUTOCAST_ENTER, AUTOCAST_EXIT, Regions
 from .shims import FUNCTION_SHIMS, builtin_shims
 from .signature import Call, Signature
+from .watch import Watch, paused
 
 
 def trace(
@@ -77,6 +78,7 @@ class Tracer(TorchFunctionMode):
         self.assumptions = Assumptions()
         self.reach = Reach(self.assumptions, _rebound_apply)
         self.purity = Purity(self.reach, builtin_shims(self.reach))
+        self.watch = Watch() if lenient else self.purity
         self.handles = Handles(model, fx.Graph(), extras, None if lenient else self.reach, exact)
         self.recorder = Recorder(self.handles)
         self.modules = Modules(self.recorder, self.assumptions)
@@ -87,6 +89,7 @@ class Tracer(TorchFunctionMode):
         result = Trace(
             self.handles.graph, self.recorder.steps, [], [], self.assumptions, self.handles.extras
         )
+        result.not_tensors = self.watch.not_tensors
         try:
             signature = Signature(forward)
             inputs = Inputs(self.recorder, signature, call)
@@ -136,7 +139,7 @@ class Tracer(TorchFunctionMode):
             warnings.catch_warnings(action="ignore"),
             intercept.Intercepted(handlers | FUNCTION_SHIMS),
             self,
-            nullcontext() if self.lenient else self.purity,
+            self.watch,
         ):
             return call_model(forward, *inputs.args, **inputs.kwargs)
 

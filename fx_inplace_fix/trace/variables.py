@@ -31,7 +31,8 @@ def variables_now(handles: Handles) -> list[Variable]:
                 inside, is_all = _handles_in(held)
                 if inside:
                     values = [handles[item].value for item in inside] if is_all else None
-                    at = (frame.f_code, frame.f_lasti) if is_local else None
+                    is_tagged = any(len(vars(item)) > 1 for item in inside)  # A copy has no tags.
+                    at = (frame.f_code, frame.f_lasti) if is_local and not is_tagged else None
                     found.append(Variable(name, at, depth, values, isinstance(held, Tensor)))
             depth += 1
         frame = frame.f_back
