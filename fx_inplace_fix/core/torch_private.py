@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext, _device_constructors
@@ -34,6 +35,7 @@ lazy_clone: Callable[[Tensor], Tensor] = Tensor._lazy_clone
 is_lazy: Callable[[Tensor], bool] = _C._is_cow_tensor
 data_address: Callable[[Tensor], int] = _C._data_address  # Unlike data_ptr(), copies nothing.
 replay_view: Callable[[Tensor, Tensor], Tensor | None] = _C.TensorBase._view_func
+negated_view: Callable[[Tensor], Tensor] = torch._neg_view
 versions_kept = torch.autograd._unsafe_preserve_version_counter
 torch_function_off = _C.DisableTorchFunction
 
@@ -97,6 +99,10 @@ def read_saved_tensors(node: Any) -> None:
     for name in dir(node):
         if name.startswith("_raw_saved_"):
             getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name[4:])
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
 
 
 def in_function_forward() -> bool:

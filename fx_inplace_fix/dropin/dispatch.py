@@ -106,7 +106,9 @@ class Dispatcher:
             return None
 
     def _call_graph(self, variant: Variant, values: Any, inputs: list[Tensor]) -> Any:
-        if self.outside_writes or variant.needs_guard or private.top_hooks() is not None:
+        # Hooks switch the version check off, and tangents save more than the trace saw.
+        is_unusual = private.top_hooks() is not None or private.in_forward_mode()
+        if self.outside_writes or variant.needs_guard or is_unusual:
             with Guard(self._weights(), self.outside_writes, mender=None):
                 return _run(variant, values)
         first_node = private.next_node_number()

@@ -43,7 +43,7 @@ class Variant:
         if self.written_state:
             self.assumptions.apart(self.written_state + self.saved_state)
         self.saves_output = any(v in exposed and v.origin is Origin.LOCAL for v in trace.outputs)
-        self.needs_guard = bool(set(self.written_inputs) & set(self.saved_inputs))
+        self.needs_guard = bool(self.written_inputs and (self.saved_inputs or self.saves_output))
         """Whether a later call, which this graph knows nothing of, may overwrite what it saves."""
 
     def use(self, graph: fx.Graph) -> None:
@@ -52,7 +52,11 @@ class Variant:
         self.mirror = _mirror(self.model, self.extras, graph)
 
     def accepts(self, tensors: Sequence[Tensor]) -> bool:
-        """The graph takes each input that it writes for an ordinary one that shares no memory."""
+        """The graph takes what it writes for ordinary memory that no other input shares."""
+        if self.written_state:
+            given = set(map(storage_of, tensors))
+            if not given.isdisjoint(map(storage_of, _at(self.written_state))):
+                return False
         if not self.written_inputs:
             return True
         users = Counter(map(storage_of, (*tensors, *_at(self.saved_state))))

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import make_dual, unpack_dual
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import torch_private as private
@@ -164,7 +165,7 @@ class Histories:
     def _stand_in(self, view: Tensor, root: Tensor) -> Tensor:
         if self.stand_ins.get(view) is None:
             with torch.enable_grad():
-                self.stand_ins[view] = _same_view(view, root_of(view), root)
+                self.stand_ins[view] = _with_tangent_of(view, _same_view(view, root_of(view), root))
         return self.stand_ins[view]
 
 
@@ -192,12 +193,25 @@ def history_of(view: Tensor) -> Any:
 
 def _same_view(view: Tensor, root: Tensor, new_root: Tensor) -> Tensor:
     """The part of `new_root` that `view` is of `root`, as a view that may be written."""
+    if view.is_complex() and view.is_conj() != root.is_conj():
+        return _same_view(view.detach().conj(), root, new_root).conj()
+    if view.is_neg() != root.is_neg():
+        return private.negated_view(_same_view(private.negated_view(view.detach()), root, new_root))
     if root.is_complex() and not view.is_complex():
         root, new_root = torch.view_as_real(root), torch.view_as_real(new_root)
     elif view.is_complex() and not root.is_complex():
         return torch.view_as_complex(_same_view(torch.view_as_real(view.detach()), root, new_root))
     offset = view.storage_offset() - root.storage_offset() + new_root.storage_offset()
     return new_root.as_strided(view.shape, view.stride(), offset)
+
+
+def _with_tangent_of(view: Tensor, stand_in: Tensor) -> Tensor:
+    """A dual tensor is a view of one that has no tangent."""
+    if not private.in_forward_mode() or unpack_dual(stand_in).tangent is not None:
+        return stand_in
+    with torch.no_grad():  # A stale view may not be recorded.
+        tangent = unpack_dual(view).tangent
+    return stand_in if tangent is None else make_dual(stand_in, tangent)
 
 
 def _memory_of(tensor: Tensor) -> Any:
