@@ -62,6 +62,10 @@ def other_calls():
                     for p in (0.0, 0.5))  # fmt: skip
     for train in (False, True):
         yield functools.partial(torch.dropout, x, 0.5, train)
+        for norm in (torch.batch_norm, torch.instance_norm):
+            yield functools.partial(
+                norm, image, x[0], x[1], y[0], y[1].abs(), train, 0.1, 1e-5, False
+            )
     yield from (
         lambda: (x > 0).bool(),
         lambda: x.type(torch.float32),

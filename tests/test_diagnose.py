@@ -43,6 +43,22 @@ def test_all_hazards_of_a_step_are_listed_and_merged_by_line():
     ]
 
 
+def test_instance_norm_with_running_statistics_is_healthy():
+    model = nn.InstanceNorm1d(3, affine=True, track_running_stats=True)
+    with diagnose() as report:
+        model(torch.randn(2, 3, 4)).sum().backward()
+    assert report.hazards == []
+
+
+@pytest.mark.parametrize("name", ["batch_norm", "instance_norm"])
+@pytest.mark.parametrize("home", [torch, torch.ops.aten])
+def test_a_native_norm_with_running_statistics_is_healthy(home, name):
+    x, statistics = torch.randn(2, 3, 4, requires_grad=True), (torch.zeros(3), torch.ones(3))
+    with diagnose() as report:
+        getattr(home, name)(x, None, None, *statistics, True, 0.1, 1e-5, False).sum().backward()
+    assert report.hazards == []
+
+
 def test_healthy_code_gets_no_report_and_the_same_gradients():
     model, x = (
         nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.RReLU(), nn.GRUCell(4, 4)),

@@ -111,6 +111,14 @@ def test_a_small_view_does_not_keep_its_storage():
     assert y.grad_fn._saved_self.untyped_storage().nbytes() == 16
 
 
+def test_an_op_that_grows_the_saved_tensor_that_it_writes():
+    leaf = torch.ones(1, 1, requires_grad=True)
+    with copy_on_write():
+        result = leaf.exp()
+        result.addbmm_(torch.ones(1, 2, 2), torch.ones(1, 2, 2))
+    torch.testing.assert_close(result, (leaf.exp() + 2).expand(2, 2))
+
+
 @pytest.mark.parametrize("context", [copy_on_write, diagnose])
 def test_saved_memory_can_be_resized_later(context):
     staging, layer = torch.ones(2, 4), nn.Linear(4, 4)

@@ -56,6 +56,11 @@ def splits_by_axis(self, y):
     return left.mul_(right), y.unbind(axis=1)[0].add_(1)
 
 
+def updates_statistics_natively(self, y):
+    scaled = y * self.scale
+    return torch.batch_norm(scaled, None, None, self.scale, torch.ones(4), True, 0.5, 1e-5, False)
+
+
 def repeats_tensor(self, y):
     repeated, saver = (y,) * y.size(0), y.sin()
     y += 1
@@ -100,6 +105,7 @@ ALWAYS_A_GRAPH = [
     lambda self, y: CountsElements.apply(y, torch.Size([2, 3])),
     lambda self, y: Doubling(y),
     assigns_rows,
+    updates_statistics_natively,
     splits_by_axis,
     assigns_real_part,
     reshapes_buffer,

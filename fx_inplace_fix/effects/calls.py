@@ -9,9 +9,10 @@ from itertools import chain, count
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Size, Tensor, nn
 
-from ..core.torch_private import OPERATORS
+from ..core.torch_private import OPERATORS, schemas_of
 
 # Arguments and layer attributes that change what a call saves, writes or returns.
 SWITCHES = (
@@ -23,6 +24,8 @@ SWITCHES = (
     "return_indices",
     "need_weights",
 )
+# They update running statistics, which their schemas do not declare.
+NATIVE_NORMS = torch.batch_norm, torch.native_batch_norm, torch.instance_norm
 
 _METHODS: dict[Any, str] = {
     method: name
@@ -60,7 +63,10 @@ def short_name(function: Callable[..., Any]) -> str:
 
 @cache
 def _parameters(function: Callable[..., Any]) -> tuple[list[str], dict[str, Any]]:
-    """The positional names and the defaults of a function that is written in Python."""
+    """The positional names and the defaults, where Python knows them or a switch needs them."""
+    if function in NATIVE_NORMS:
+        schema = schemas_of(getattr(torch.ops.aten, function.__name__).default)[0]
+        return [argument.name for argument in schema.arguments], {}
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return [], {}
     parameters = inspect.signature(function).parameters.values()

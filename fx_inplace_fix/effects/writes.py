@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..core.torch_private import OPERATORS, schemas_of
 from . import table
-from .calls import key_of, name_of, short_name, slots_of, tensors_in
+from .calls import NATIVE_NORMS, key_of, name_of, short_name, slots_of, tensors_in
 
 Finder = Callable[[tuple[Any, ...], Mapping[str, Any]], list[Tensor]]
 
@@ -68,6 +68,7 @@ def is_collective(function: Callable[..., Any]) -> bool:
 @cache
 def finder_for(function: Callable[..., Any]) -> Finder | None:
     """How to find what `function` writes, `out=` apart. None if it never writes."""
+    function = _public_form(function)
     name = short_name(function)
     if isinstance(function, OPERATORS):
         return _by_schema(function)
@@ -86,11 +87,19 @@ def unread_by(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> list[Tensor]:
     """The running statistics that a call updates. It saves them, but backward never reads them."""
+    function = _public_form(function)
     if isinstance(function, OPERATORS) and "batch_norm" in str(function):
         return written_by(function, args, kwargs)
     if name_of(function) not in _measured_writers("unseen"):
         return []
     return _by_table(function, args, kwargs, "unseen")
+
+
+@cache
+def _public_form(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.batch_norm` for `aten.batch_norm`, whose schema hides its writes."""
+    name = str(function).removesuffix(".default") if isinstance(function, OPERATORS) else ""
+    return next((norm for norm in NATIVE_NORMS if name == f"aten.{norm.__name__}"), function)
 
 
 @cache

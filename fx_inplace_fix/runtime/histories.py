@@ -211,7 +211,9 @@ def _with_tangent_of(view: Tensor, stand_in: Tensor) -> Tensor:
         return stand_in
     with torch.no_grad():  # A stale view may not be recorded.
         tangent = unpack_dual(view).tangent
-    return stand_in if tangent is None else make_dual(stand_in, tangent)
+    if tangent is None:
+        return stand_in
+    return make_dual(stand_in, _same_view(tangent, root_of(tangent), root_of(tangent)))
 
 
 def _memory_of(tensor: Tensor) -> Any:

@@ -31,6 +31,7 @@ from .snapshots import unshare
 _BACKWARD = torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad
 # These ask about the leaf itself, and not about its values.
 _ABOUT_LEAF = frozenset({"grad", "grad =", "is_leaf", *MAKES_LEAF})
+_RESIZERS = "resize", "addbmm_"  # The second grows its target to the shape of the product.
 _MODEL_CALLS = getattr(*private.MODULE_CALL).__code__, call_model.__code__
 
 
@@ -43,7 +44,7 @@ class _Role(Enum):
 class _Roles(dict[Any, _Role]):
     def __missing__(self, function: Any) -> _Role:
         name = short_name(function)
-        if name in SPLITS | MAKES_LEAF or name.startswith("resize") or function in _BACKWARD:
+        if name in SPLITS | MAKES_LEAF or name.startswith(_RESIZERS) or function in _BACKWARD:
             return self.setdefault(function, _Role.SPECIAL)
         return self.setdefault(function, _Role.WRITER if finder_for(function) else _Role.PLAIN)
 

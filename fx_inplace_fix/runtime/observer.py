@@ -36,7 +36,8 @@ class _Running(threading.local):
     def __init__(self) -> None:
         self.within: ModuleCall | None = None
         self.function: Any = None
-        self.statistics: list[Tensor] = []
+        self.beside_statistics: set[int] | None = None
+        """While an op updates running statistics, the ids of its other operands."""
         self.cause: Cause | None = None
 
 
@@ -83,13 +84,17 @@ class Observer(TorchFunctionMode):
     def _call_writer(self, function: Any, args: Any, kwargs: Any) -> Any:
         running = self.running
         targets = [args[0]] if function == _SET_DATA else written_by(function, args, kwargs)
-        running.statistics = unread_by(function, args, kwargs)
+        statistics = unread_by(function, args, kwargs)
         cause = Cause.COLLECTIVE if is_collective(function) else None
-        cause = Cause.RUNNING_STATISTICS if running.statistics else cause
+        cause = Cause.RUNNING_STATISTICS if statistics else cause
+        # `instance_norm` saves copies of its statistics, and then updates those.
+        if statistics or "instance_norm" in short_name(function):
+            running.beside_statistics = {*map(id, tensors_in((args, kwargs)))}
+            running.beside_statistics -= {*map(id, statistics)}
         try:
             return self.writing(targets, function, cause, lambda: function(*args, **kwargs))
         finally:
-            running.statistics = []
+            running.beside_statistics = None
 
     def writing(
         self, targets: list[Tensor], function: Any, cause: Cause | None, run: Callable[[], Any]
@@ -133,7 +138,9 @@ class Observer(TorchFunctionMode):
             if epoch is None:
                 epoch = self.epochs[storage] = Epoch()
             is_weight = is_parameter(root)
-            unread = any(tensor is t for t in running.statistics) or is_filled_later(tensor)
+            others = running.beside_statistics
+            is_statistic = others is not None and tensor.ndim == 1 and id(tensor) not in others
+            unread = is_statistic or is_filled_later(tensor)
             gathered = is_weight and private.sharded_original(root) is not None
             copy = None if unread or gathered else snapshot(tensor)
             return Saved(
