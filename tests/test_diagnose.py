@@ -59,6 +59,14 @@ def test_a_native_norm_with_running_statistics_is_healthy(home, name):
     assert report.hazards == []
 
 
+def test_two_backward_passes_through_an_lstm_are_healthy():
+    with diagnose() as report:
+        output, _ = nn.LSTM(4, 4, num_layers=2)(batch())
+        output.sum().backward(retain_graph=True)
+        output.square().sum().backward()
+    assert report.hazards == []
+
+
 def test_healthy_code_gets_no_report_and_the_same_gradients():
     model, x = (
         nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.RReLU(), nn.GRUCell(4, 4)),

@@ -140,7 +140,9 @@ class Observer(TorchFunctionMode):
             is_weight = is_parameter(root)
             others = running.beside_statistics
             is_statistic = others is not None and tensor.ndim == 1 and id(tensor) not in others
-            unread = is_statistic or is_filled_later(tensor)
+            # The CPU's fused LSTM saves a workspace of bytes, and its backward scribbles there.
+            is_scratch = running.function is torch.lstm and tensor.dtype is torch.uint8
+            unread = is_statistic or is_scratch or is_filled_later(tensor)
             gathered = is_weight and private.sharded_original(root) is not None
             copy = None if unread or gathered else snapshot(tensor)
             return Saved(
