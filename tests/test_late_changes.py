@@ -1,6 +1,7 @@
 """Whatever Python saw during the trace may change afterwards, and the model must follow."""
 
 from dataclasses import dataclass
+from types import FunctionType, SimpleNamespace
 
 import pytest
 import torch
@@ -180,3 +181,55 @@ def test_an_attribute_that_a_format_string_reads():
 def test_a_key_that_changes_its_type():
     model = scaled_by(lambda m: len(str([*m.table])), table={1: None})
     assert_follows(model, lambda m: (m.table.clear(), m.table.update({1.0: None})))
+
+
+@pytest.mark.parametrize(
+    ("owner", "factor"),
+    [
+        (nn.Linear, lambda m: m.a.gain[0]),
+        (nn.Module, lambda m: m.gain[0]),
+        (torch, lambda m: torch.gain[0]),
+        (torch.Tensor, lambda m: m.scale.gain[0]),
+    ],
+)
+def test_state_that_is_kept_on_torch_itself(owner, factor, monkeypatch):
+    monkeypatch.setattr(owner, "gain", [2], raising=False)
+    assert_follows(scaled_by(factor), lambda _: owner.gain.insert(0, 3))
+
+
+def test_a_builtin_that_a_global_shadows_later(monkeypatch):
+    model = scaled_by(lambda m: abs(-2))
+    assert_follows(model, lambda _: monkeypatch.setitem(globals(), "abs", lambda _: 3))
+
+
+def test_one_code_object_with_two_sets_of_globals():
+    code, tables = eval("lambda: gain").__code__, [{"gain": 2}, {"gain": 3}]
+    first, second = (FunctionType(code, table) for table in tables)
+    assert_follows(scaled_by(lambda m: first() * second()), lambda _: tables[1].update(gain=4))
+
+
+def test_an_object_that_is_a_key_or_the_end_of_a_slice():
+    class Key:
+        gain = 2.0
+
+    key, end = Key(), Key()
+    model = scaled_by(
+        lambda m: [*m.table][0].gain * m.span.stop.gain, table={key: 1}, span=slice(end)
+    )
+    assert_follows(model, lambda _: setattr(key, "gain", 3.0))
+    assert_follows(model, lambda _: setattr(end, "gain", 3.0))
+
+
+@pytest.mark.parametrize("examples", [False, True])
+@pytest.mark.parametrize(
+    "factor",
+    [lambda m: m.a.weight[:3].size(m.dim), lambda m: len(torch.zeros(m.count, 2)) + 1],
+)
+def test_a_tensor_that_stands_for_a_size(factor, examples):
+    model = scaled_by(factor, count=torch.tensor([0]), dim=torch.tensor(0))
+    assert_follows(model, lambda m: (m.count.fill_(1), m.dim.fill_(1)), examples)
+
+
+def test_a_namespace_that_is_read_as_a_whole():
+    model = scaled_by(lambda m: len(str(m.options)), options=SimpleNamespace(gain=2))
+    assert_follows(model, lambda m: setattr(m.options, "gain", 20))

@@ -183,6 +183,7 @@ GUARDED = [
     tags,
     prints,
     lambda self, x: self.a(x) * operator.attrgetter("calls")(self),  # here
+    lambda self, x: self.a(x) * self.__getattribute__("calls"),  # here
     warns,
     lambda self, x: self.a(x) * random.random(),  # here
     lambda self, x: self.a(x) * np.random.rand(),  # here

@@ -13,6 +13,7 @@ from .assumptions import Assumptions
 from .outcome import written_in_place
 from .recorder import Recorder
 from .records import Origin, Untraceable, Value
+from .symbols import Symbol
 
 _SHAPE = frozenset(
     ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"]
@@ -102,6 +103,7 @@ class Ops:
         traced = self.handles[args[0]]
         example = traced.example
         varies = example.dynamic and (name in _SHAPE or name == "is_contiguous")
+        varies |= any(isinstance(dim, Tensor | Symbol) for dim in args[1:])
         if traced.real is not None and not varies:
             self.assumptions.layout_at(self.handles.locations_of(traced)[0])
             return traced.value.requires_grad if name == "requires_grad" else function(*args)
@@ -109,7 +111,7 @@ class Ops:
             self.recorder.depends_on_layouts = True
             if name == "requires_grad":
                 return traced.value.requires_grad
-            return function(example.tensor, *self.recorder.examples_in(args[1:]))
+            return function(example.tensor, *args[1:])
         self.recorder.hides_singleton |= name not in _SHAPE
         about = f"the `{name}` of a tensor, which " + (
             "depends on data" if self.recorder.exact else "example inputs would give"

@@ -28,7 +28,7 @@ _FORBIDDEN = {
     "MATCH_SEQUENCE": "it matches on a sequence",
 }
 _CATCHES = "it handles exceptions"
-_UNNAMED_READS = frozenset({"__dict__", "attrgetter", "methodcaller"})
+_UNNAMED_READS = frozenset({"__dict__", "__getattribute__", "attrgetter", "methodcaller"})
 _MUTATORS = frozenset(
     [
         "append",
@@ -55,7 +55,7 @@ class Purity(Watch):
         self.reach = reach
         self.shims = shims
         self.shimmed: list[tuple[dict[str, Any], str]] = []
-        self.admitted: dict[int, CodeType] = {}
+        self.admitted: dict[tuple[int, int], CodeType] = {}
         self.identity_tests: dict[str, Place | None] = {}
         """By the name on the right of `is`."""
         self.class_reads: list[Place | None] = []
@@ -75,8 +75,11 @@ class Purity(Watch):
 
     def on_event(self, frame: FrameType, event: str, function: Any) -> None:
         super().on_event(frame, event, function)
-        if event == "call" and id(frame.f_code) not in self.admitted:
-            self.admitted[id(frame.f_code)] = frame.f_code
+        if (
+            event == "call"
+            and (key := (id(frame.f_code), id(frame.f_globals))) not in self.admitted
+        ):
+            self.admitted[key] = frame.f_code
             if not is_ours(frame.f_code.co_filename):
                 with torch_function_off():
                     self._admit(frame)
@@ -125,7 +128,7 @@ class Purity(Watch):
             if name not in table and name in self.shims:
                 table[name] = self.shims[name]
                 self.shimmed.append((table, name))
-            elif name in table and table[name] is not self.shims.get(name):
+            elif name not in table or table[name] is not self.shims.get(name):
                 self.reach.read_global(table, name, at)
         elif instruction.opcode in dis.hasname:
             self.reach.use(name, at, stores=operation == "STORE_ATTR")

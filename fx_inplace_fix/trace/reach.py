@@ -8,56 +8,32 @@ from __future__ import annotations
 
 import builtins
 import functools
-import re
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ..core.places import Instruction, Place, place_at
 from ..core.state import Saved
-from ..core.torch_private import CHILDREN, OPERATORS, TENSOR_TABLES
+from ..core.torch_private import CHILDREN, TENSOR_TABLES
 from .allowed import is_pure_builtin
 from .assumptions import Assumptions, Location
+from .kinds import (
+    SHADOWED,
+    STEADY_MODULES,
+    WRAPPERS,
+    has_hidden_state,
+    is_inert,
+    is_stock_leaf,
+    may_be_added_to_torch,
+)
 from .records import Untraceable
-from .signature import CONSTANTS
 
 MAX_ITEMS = 2000  # Checking a larger container before each call would cost more than the guard.
 
-_INERT = (
-    *CONSTANTS,
-    *OPERATORS,
-    bytes,
-    range,
-    slice,
-    re.Pattern,
-    torch.finfo,
-    torch.iinfo,
-    types.GenericAlias,
-    types.UnionType,
-    types.GetSetDescriptorType,
-    types.MemberDescriptorType,
-    types.MethodDescriptorType,
-    types.WrapperDescriptorType,
-)
-_INERT_NAMES = {"ufunc", "_ArrayFunctionDispatcher", "_tuplegetter"}  # Of NumPy and named tuples.
-# Bases whose state is all in plain sight.
-_OPEN_BASES = OrderedDict, defaultdict, dict, list, tuple, set, frozenset, types.SimpleNamespace
-_WRAPPERS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    property: ("fget", "fset"),
-    classmethod: ("__func__",),
-    staticmethod: ("__func__",),
-}
-_STEADY_MODULES = "torch", "math", "_operator", "warnings"
-# The tracer shadows these by name. Under another name they would misread its stand-ins.
-_SHADOWED = frozenset(map(id, (type, isinstance, getattr, hasattr)))
 _contents = attrgetter("cell_contents")
 _FUNCTION_PARTS = [attrgetter(name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
 
@@ -185,13 +161,13 @@ class Reach:
             self.waiting[key].append(table)
 
     def _visit(self, value: Any, name: str) -> None:
-        if id(value) in self.seen or _is_inert(value):
+        if id(value) in self.seen or is_inert(value):
             return
         self.seen[id(value)] = value
-        if id(value) in _SHADOWED:
+        if id(value) in SHADOWED:
             self._refuse(name)
-        if type(value) in _WRAPPERS:
-            self.pending += [(getattr(value, part), name) for part in _WRAPPERS[type(value)]]
+        if type(value) in WRAPPERS:
+            self.pending += [(getattr(value, part), name) for part in WRAPPERS[type(value)]]
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, name)
         elif isinstance(value, types.BuiltinFunctionType):
@@ -200,8 +176,9 @@ class Reach:
             if value.__self__ is not builtins:
                 self.pending.append((value.__self__, name))
         elif isinstance(value, types.ModuleType):
-            if value.__name__.partition(".")[0] in _STEADY_MODULES:
+            if value.__name__.partition(".")[0] in STEADY_MODULES:
                 self.steady.append(value)
+                self._await_additions(vars(value))
             else:
                 self._hold(vars(value), vars(value), name)
         elif isinstance(value, type):
@@ -239,7 +216,9 @@ class Reach:
         if issubclass(cls, nn.Module) and cls is not nn.Module:  # Export patches the base class.
             self.assumptions.identical.add(table.get, "forward")
             self.assumptions.identical.add(table.get, "__call__")
-        if home != "torch":
+        if home == "torch":
+            self._await_additions(table)
+        else:
             self._hold(table, cls, name)
             self._await_shadows(table, cls)
             # Python calls special methods without naming them.
@@ -248,6 +227,12 @@ class Reach:
                     self.pending.append((method, name))
                     if key.startswith("__") and key != "__init__":
                         self.assumptions.identical.add(table.get, key)
+
+    def _await_additions(self, table: Mapping[str, Any]) -> None:
+        """Torch's own tables are trusted, but not what other code may have put there."""
+        for key, value in list(table.items()):
+            if may_be_added_to_torch(value):
+                self._await(table, key)
 
     def _await_shadows(self, table: Mapping[str, Any], cls: type) -> None:
         """An attribute that is added to `table` later may shadow one that `cls` gives now."""
@@ -258,11 +243,8 @@ class Reach:
 
     def _visit_instance(self, value: Any, name: str) -> None:
         cls = type(value)
-        base = next((base for base in _OPEN_BASES if isinstance(value, base)), object)
-        if cls.__basicsize__ > base.__basicsize__ + 2 * tuple.__itemsize__ or (
-            base is object and not hasattr(value, "__dict__") and cls is not object
-        ):
-            self._refuse(name)  # It has state in slots or in C, as iterators and generators do.
+        if has_hidden_state(value):
+            self._refuse(name)
         self.pending.append((cls, name))
         if isinstance(value, dict | list | tuple | set | frozenset):
             self._visit_items(value, name)
@@ -270,6 +252,8 @@ class Reach:
             self._visit_module(value, name)
         elif hasattr(value, "__dict__") and cls is not OrderedDict:
             self._hold(vars(value), vars(value), name)
+            if isinstance(value, types.SimpleNamespace):  # `==` and `str` read it without names.
+                self._visit_items(vars(value), name)
             self.assumptions.identical.add(type, value)
             self.assumptions.identical.add(vars, value)
             self.assumptions.equal.add(len, vars(value))  # A new attribute may shadow the class's.
@@ -282,6 +266,7 @@ class Reach:
             self.assumptions.equal.add(len if isinstance(items, list) else list, items)
         if isinstance(items, dict | set) and not all(type(key) is str for key in items):
             self.assumptions.equal.add(_types_in, items)  # 1, 1.0 and True are equal keys.
+            self.pending += [(key, name) for key in items]
         if isinstance(items, dict | list):
             for key in list(items) if isinstance(items, dict) else range(len(items)):
                 self._follow(items, key, name)
@@ -302,7 +287,7 @@ class Reach:
         children = state[CHILDREN]
         self.seen[id(children)] = children
         self.copies.append((Saved(children), name))
-        if children or not _is_stock_leaf(module):
+        if children or not is_stock_leaf(module):
             self.assumptions.identical.add(state.get, CHILDREN)
             self.assumptions.equal.add(list, children.items())
         else:
@@ -314,17 +299,5 @@ class Reach:
         raise Untraceable(f"`{name}` is not known to be free of side effects", self.place_of(name))
 
 
-def _is_inert(value: Any) -> bool:
-    cls = type(value)
-    if isinstance(value, _INERT) or cls.__name__ in _INERT_NAMES:
-        return True
-    return cls.__module__ == "typing" or any(base.__name__ == "generic" for base in cls.__mro__)
-
-
 def _types_in(items: Any) -> list[type]:
     return list(map(type, items))
-
-
-def _is_stock_leaf(module: nn.Module) -> bool:
-    home = type(module).__module__
-    return home.startswith("torch.nn.modules.") and not home.endswith((".container", ".module"))

@@ -211,9 +211,7 @@ class Recorder:
         examples = [(s, t.example.tensor if t.real is None else t.real) for s, t in given]
         others = [example for _, example in examples[1:] if example is not None]
         if (
-            any(
-                slot not in known.operands and e is not None and e.ndim == 0 for slot, e in examples
-            )
+            any(s not in known.operands and e is not None and e.numel() == 1 for s, e in examples)
             or any(other.ndim == 0 and not other.is_floating_point() for other in others)
             or ("*" in known.returns and others)
         ):

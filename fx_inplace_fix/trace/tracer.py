@@ -96,7 +96,7 @@ class Tracer(TorchFunctionMode):
             result.inputs = inputs.values
             if not self.lenient:
                 self._admit(model)
-                self.reach.visit((model, forward), "self")
+                self.reach.visit((model, forward, torch.Tensor), "self")
                 for name, value in signature.bind(inputs.args, inputs.kwargs).items():
                     self.reach.visit(value, name)
             output = self._call(forward, inputs)
