@@ -73,6 +73,12 @@ def extends_list(self, y):
     return y * len(alias)
 
 
+def extends_list_of_known_length(self, y):
+    sizes = alias = [1]
+    sizes += y.shape
+    return y * len(alias)
+
+
 def returns_from_finally(self, y):
     try:
         y = y.view(4, 3)
@@ -102,6 +108,8 @@ ALWAYS_A_GRAPH = [
     lambda self, y: y.view(np.int64(2), -1) * np.float32(0.1),
     lambda self, y: y * torch.tensor(np.float64(0.1) * y.size(0)),
     lambda self, y: y.view((y.size(0),) + (1,) * (y.dim() - 1) + (4,)),
+    lambda self, y: y * torch.ones([y.shape[0]] + [1] * (y.ndim - 1)),
+    lambda self, y: y * len(y.__class__.__name__) * y.size(0),
     lambda self, y: CountsElements.apply(y, torch.Size([2, 3])),
     lambda self, y: Doubling(y),
     assigns_rows,
@@ -119,6 +127,7 @@ A_GRAPH_WITH_EXAMPLES = [
     lambda self, y: torch.relu_(input=y.exp()),
     repeats_tensor,
     extends_list,
+    extends_list_of_known_length,
 ]
 NEVER_A_GRAPH = [
     lambda self, y: y * (2 if isinstance(y, torch.FloatTensor) else 3),

@@ -58,7 +58,6 @@ class Purity(Watch):
         self.admitted: dict[tuple[int, int], CodeType] = {}
         self.identity_tests: dict[str, Place | None] = {}
         """By the name on the right of `is`."""
-        self.class_reads: list[Place | None] = []
         self.mutation: Place | None = None
         self.item_store: Place | None = None
         self.attribute_store: Place | None = None
@@ -112,8 +111,6 @@ class Purity(Watch):
             raise Untraceable(_FORBIDDEN[operation], place_at(*at))
         if previous.opname == "PUSH_EXC_INFO" and operation != "WITH_EXCEPT_START":
             raise Untraceable(_CATCHES, place_at(*at))  # Any `except` or `finally`.
-        if operation == "LOAD_ATTR" and name == "__class__" and previous.argval != "self":
-            self.class_reads.append(place_at(*at))
         if instruction.opcode in dis.hasname and name in _UNNAMED_READS:
             raise Untraceable(f"it reads attributes through `{name}`", place_at(*at))
         if operation == "IS_OP" and previous.argrepr != "None":

@@ -33,8 +33,8 @@ class Recorder:
         self.steps: list[Step] = []
         self.depends_on_layouts = self.exact
         self.executed_layers: list[nn.Module] = []
-        self.has_symbols = self.hides_singleton = False
-        """The second: a symbol may stand for a bool or a dtype, which code compares with `is`."""
+        self.hides_singleton = False
+        """Whether a symbol may stand for a bool or a dtype, which code compares with `is`."""
 
     def record(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if callee not in _INFER_DTYPE:  # Plain numbers are faster, and compile better.
@@ -85,7 +85,6 @@ class Recorder:
 
     def symbol(self, function: Any, args: Sequence[Any], about: str) -> Symbol:
         """Records a call that gives a Python value."""
-        self.has_symbols = True
         self.hides_singleton |= function in COMPARISONS
         node = self._node(function, args, {})
         example = None

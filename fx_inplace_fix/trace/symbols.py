@@ -17,6 +17,7 @@ from .watch import paused
 Record = Callable[[Any, tuple[Any, ...], str], "Symbol"]
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
 COMPARISONS = operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge
+_MAKES_NEW_LIST = {(i.opname, i.arg) for i in dis.Bytecode("a + a * a") if i.opname == "BINARY_OP"}
 
 
 def expect_length(items: Any, length: int) -> Any:
@@ -31,10 +32,13 @@ class Symbol:
 
     def __init__(self, record: Record, node: fx.Node, about: str, example: Any = None) -> None:
         self.record, self.node, self.about, self.example = record, node, about, example
+        self.may_be_list = False
 
     def derive(self, function: Callable[..., Any], *args: Any) -> Symbol:
         with paused():
-            return self.record(function, args, self.about)
+            result = self.record(function, args, self.about)
+            result.may_be_list = any(map(_may_be_list, args))
+            return result
 
     def force(self, *_: Any) -> NoReturn:
         raise Untraceable(f"Python code needs {self.about}")
@@ -51,12 +55,15 @@ class Symbol:
         return self.derive(operator.getitem, self, index)
 
     def __iter__(self) -> Iterator[Any]:
-        frame = sys._getframe(1)
-        operation, length = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
-        if dis.opname[operation] != "UNPACK_SEQUENCE":
+        operation, length = _callers_instruction()
+        if operation != "UNPACK_SEQUENCE":
             self.force()
         self.derive(expect_length, self, length)
         return iter([self[position] for position in range(length)])
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return self.force() if _callers_instruction()[0] == "LOAD_ATTR" else type(self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -99,16 +106,29 @@ def _binary(function: Callable[..., Any], reflected: bool) -> Callable[..., Any]
         if isinstance(other, Tensor):
             return NotImplemented  # The tensor's own operator records it.
         if function not in COMPARISONS and not _is_numeric(other):
-            self.force()  # The result could change later, or hide a tensor or a None.
+            self.force()  # The result would hide a tensor or a None.
+        if any(map(_may_be_list, (self, other))) and _callers_instruction() not in _MAKES_NEW_LIST:
+            self.force()  # `+=` would change a list that other names may hold.
         return self.derive(function, *((other, self) if reflected else (self, other)))
 
     return method
 
 
 def _is_numeric(value: Any) -> bool:
-    if isinstance(value, tuple):
+    if isinstance(value, list | tuple):
         return all(map(_is_numeric, value))
     return isinstance(value, Symbol | Number)
+
+
+def _may_be_list(value: Any) -> bool:
+    return value.may_be_list if isinstance(value, Symbol) else isinstance(value, list)
+
+
+def _callers_instruction() -> tuple[str, int]:
+    """The instruction that led to a symbol's special method, and its argument."""
+    frame = sys._getframe(2)
+    operation, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
+    return dis.opname[operation], argument
 
 
 for _name in _ARITHMETIC:

@@ -149,8 +149,6 @@ class Tracer(TorchFunctionMode):
             return Obstacle("this is the record of one run")
         for place in self.purity.identity_tests.values() if self.recorder.hides_singleton else ():
             return Obstacle("it may compare a dtype or a bool with `is`", place)
-        for place in self.purity.class_reads if self.recorder.has_symbols else ():
-            return Obstacle("it may ask for the class of a size", place)
         for name in self.reach.tensor_names() & self.purity.identity_tests.keys():
             return Obstacle("it compares tensors with `is`", self.purity.identity_tests[name])
         if not torch.is_grad_enabled():
