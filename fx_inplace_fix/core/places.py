@@ -61,6 +61,11 @@ def owner_of(file: str) -> Owner:
     return Owner.PLUMBING if file.startswith(_STANDARD) else Owner.USER
 
 
+def is_model_code(file: str) -> bool:
+    """Whether it is the user's or an installed package's, and not torch's or Python's."""
+    return owner_of(file) in (Owner.USER, Owner.PACKAGE)
+
+
 def is_ours(file: str) -> bool:
     return file.startswith(_LIBRARY)
 

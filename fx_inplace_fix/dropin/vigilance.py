@@ -14,7 +14,7 @@ from torch import nn
 
 from ..core import torch_private as private
 from ..core.models import forward_of
-from ..core.places import Owner, owner_of
+from ..core.places import is_model_code
 from ..core.state import names_in
 from ..core.tensors import refusal
 from ..effects.calls import tensors_in
@@ -77,7 +77,7 @@ def _functions_of(model: nn.Module) -> Iterator[types.FunctionType]:
         if not isinstance(function, types.FunctionType) or function in seen:
             continue
         seen.add(function)
-        if owner_of(function.__code__.co_filename) in (Owner.USER, Owner.PACKAGE):
+        if is_model_code(function.__code__.co_filename):
             yield function
             for name in names_in(function.__code__):
                 found = inspect.getattr_static(cls, name, None), function.__globals__.get(name)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from ..core.places import Owner, owner_of
+from ..core.places import is_model_code
 from .source import CannotPatch, Source, Sources
 from .syntax import called_name
 
@@ -85,7 +85,7 @@ class Constructors:
         found = []
         for cls in kind.__mro__:
             code = getattr(inspect.unwrap(vars(cls).get("__init__", object)), "__code__", None)
-            if code is not None and owner_of(code.co_filename) in (Owner.USER, Owner.PACKAGE):
+            if code is not None and is_model_code(code.co_filename):
                 with suppress(CannotPatch):
                     source = self.sources[code.co_filename]
                     classes = (n for n in ast.walk(source.tree) if isinstance(n, ast.ClassDef))

@@ -42,6 +42,11 @@ def is_handle(value: Any) -> bool:
     return isinstance(value, Tensor) and _TRACED in vars(value)
 
 
+def has_attributes(handle: Tensor) -> bool:
+    """Whether the model's code has set an attribute on it, which a copy would lack."""
+    return len(vars(handle)) > 1
+
+
 def may_be_parameter(value: Any) -> bool:
     """Whether a handle may stand for a parameter itself, as `weight.float()` may."""
     return is_handle(value) and vars(value)[_TRACED].value.base.is_parameter

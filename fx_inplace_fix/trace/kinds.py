@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.places import Owner, owner_of
+from ..core.places import is_model_code
 from ..core.torch_private import OPERATORS
 from .signature import CONSTANTS
 
@@ -66,7 +66,7 @@ def has_hidden_state(value: Any) -> bool:
 
 def may_be_added_to_torch(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
-        return owner_of(value.__code__.co_filename) in (Owner.USER, Owner.PACKAGE)
+        return is_model_code(value.__code__.co_filename)
     return type(value) in _PLAIN_STATE
 
 

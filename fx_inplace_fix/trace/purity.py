@@ -74,10 +74,8 @@ class Purity(Watch):
 
     def on_event(self, frame: FrameType, event: str, function: Any) -> None:
         super().on_event(frame, event, function)
-        if (
-            event == "call"
-            and (key := (id(frame.f_code), id(frame.f_globals))) not in self.admitted
-        ):
+        key = id(frame.f_code), id(frame.f_globals)
+        if event == "call" and key not in self.admitted:
             self.admitted[key] = frame.f_code
             if not is_ours(frame.f_code.co_filename):
                 with torch_function_off():

@@ -22,7 +22,7 @@ from ..core.sandbox import same_random_stream
 from .assumptions import Assumptions
 from .boundary import Inputs, add_output
 from .functions import record_function
-from .handles import Handles
+from .handles import Handles, has_attributes
 from .modules import Modules
 from .ops import Ops
 from .purity import Purity
@@ -103,7 +103,7 @@ class Tracer(TorchFunctionMode):
             result.outputs = add_output(self.recorder, output, lambda v: id(v) in self.reach.seen)
             alive = self.handles.alive()
             result.outputs += self.ops.escaped + [self.handles[handle].value for handle in alive]
-            if not self.lenient and any(len(vars(handle)) > 1 for handle in alive):
+            if not self.lenient and any(map(has_attributes, alive)):
                 raise Untraceable("it sets an attribute on a tensor", self.purity.attribute_store)
         except Untraceable as stop:
             result.obstacle, result.complete = stop.obstacle, False

@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..core.places import Owner, call_model, owner_of
-from .handles import Handles, is_handle
+from ..core.places import call_model, is_model_code
+from .handles import Handles, has_attributes, is_handle
 from .records import Variable
 
 _MOST = 256  # A larger structure is searched in part, which keeps tracing linear.
@@ -26,12 +26,12 @@ def variables_now(handles: Handles) -> list[Variable]:
     found, depth = [], 0
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_code is not call_model.__code__:
-        if owner_of(frame.f_code.co_filename) in (Owner.USER, Owner.PACKAGE):
+        if is_model_code(frame.f_code.co_filename):
             for name, held, is_local in _variables_of(frame):
                 inside, is_all = _handles_in(held)
                 if inside:
                     values = [handles[item].value for item in inside] if is_all else None
-                    is_tagged = any(len(vars(item)) > 1 for item in inside)  # A copy has no tags.
+                    is_tagged = any(map(has_attributes, inside))
                     at = (frame.f_code, frame.f_lasti) if is_local and not is_tagged else None
                     found.append(Variable(name, at, depth, values, isinstance(held, Tensor)))
             depth += 1

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.places import Owner, owner_of
+from ..core.places import is_model_code
 from ..core.torch_private import torch_function_off
 
 
@@ -43,7 +43,7 @@ class Watch:
 
 
 def _updated_variables(code: CodeType) -> set[str]:
-    if owner_of(code.co_filename) not in (Owner.USER, Owner.PACKAGE):
+    if not is_model_code(code.co_filename):
         return set()
     pairs = pairwise(dis.get_instructions(code))
     stores = (b for a, b in pairs if a.opname == "BINARY_OP" and a.argrepr.endswith("="))
