@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import analyze, diagnose, make_autograd_safe
-    from .core.errors import InplaceError, UsageError, VerificationError
-    from .core.hazard import Cause, Hazard, Kind
-    from .core.places import Place
+    from .backends.runtime.guard import copy_on_write
+    from .errors import InplaceError, UsageError, VerificationError
     from .examine.verification import verify
+    from .ir.hazard import Cause, Hazard, Kind
+    from .ir.site import Place
     from .report.report import Report
-    from .runtime.guard import copy_on_write
 
 __all__ = [
     "Cause",
@@ -30,12 +30,12 @@ __all__ = [
 
 _HOMES = {
     "api": ("analyze", "diagnose", "make_autograd_safe"),
-    "core.errors": ("InplaceError", "UsageError", "VerificationError"),
-    "core.hazard": ("Cause", "Hazard", "Kind"),
-    "core.places": ("Place",),
+    "errors": ("InplaceError", "UsageError", "VerificationError"),
+    "ir.hazard": ("Cause", "Hazard", "Kind"),
+    "ir.site": ("Place",),
     "examine.verification": ("verify",),
     "report.report": ("Report",),
-    "runtime.guard": ("copy_on_write",),
+    "backends.runtime.guard": ("copy_on_write",),
 }
 
 

@@ -1,3 +1,3 @@
-from .cli.main import main
+from .integrations.cli.main import main
 
 main(prog_name="fx-inplace-fix")

@@ -8,15 +8,15 @@ from typing import Any
 
 from torch import fx, nn
 
-from .core.hazard import UNDECIDED
-from .core.models import as_module
-from .core.places import here
-from .dropin.module import Converted, convert, original_of
+from .backends.runtime.observation import Observation
+from .backends.runtime.observer import Observer
+from .capture.models import as_module
 from .examine.analysis import report_on
 from .examine.trial import check_fit, examples_of
+from .ir.hazard import UNDECIDED
+from .ir.site import here
 from .report.report import Report
-from .runtime.observation import Observation
-from .runtime.observer import Observer
+from .wrappers.module import Converted, convert, original_of
 
 Model = nn.Module | Callable[..., Any]
 

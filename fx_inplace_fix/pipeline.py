@@ -11,16 +11,16 @@ from typing import Any
 
 from torch import fx, nn
 
-from .core.hazard import Hazard, Obstacle
-from .core.models import forward_of
-from .dataflow.graph import Dataflow
-from .dataflow.hazards import Findings, describe, find_hazards
-from .repair.plan import Finding, Plan, plan_repairs
-from .repair.repairs import OutOfPlace, WriteViaCopy
-from .repair.rewrite import rewrite
-from .trace.records import Trace
-from .trace.signature import Call, Signature
-from .trace.tracer import collection_paused, trace
+from .analysis.aliases import Dataflow
+from .analysis.hazards import Findings, describe, find_hazards
+from .analysis.planner import Finding, Plan, plan_repairs
+from .backends.graph.rewrite import rewrite
+from .capture.models import forward_of
+from .capture.symbolic.signature import Call, Signature
+from .capture.symbolic.tracer import collection_paused, trace
+from .ir.hazard import Hazard, Obstacle
+from .ir.plan import OutOfPlace, WriteViaCopy
+from .ir.trace import Trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Analysis:
     flags: tuple[bool, ...]
     """Each module's `training` flag."""
     call: Call
-    exact: bool
+    shape_specialized: bool
     trace: Trace
     flow: Dataflow
     findings: Findings
@@ -48,9 +48,9 @@ class Analysis:
     @property
     def kept(self) -> int:
         """How many in-place ops stay as they are, the updates of a layer's own state apart."""
-        changed = {r.step for r in self.plan.repairs if isinstance(r, OutOfPlace | WriteViaCopy)}
-        writers = (s for s in self.trace.steps if any(v not in s.fixed for v in s.writes))
-        return sum(step not in changed for step in writers)
+        changed = {r.op for r in self.plan.repairs if isinstance(r, OutOfPlace | WriteViaCopy)}
+        writers = (s for s in self.trace.ops if any(v not in s.fixed for v in s.writes))
+        return sum(op not in changed for op in writers)
 
     def repairs_as(self, other: Analysis) -> bool:
         """Whether both have a graph for one mode, with the same repairs at the same lines."""
@@ -69,11 +69,23 @@ class Analysis:
         return before, after
 
 
-def analyse(
-    model: nn.Module, call: Call, extras: nn.Module, *, exact: bool, lenient: bool = False
+def trace_and_plan(
+    model: nn.Module,
+    call: Call,
+    extras: nn.Module,
+    *,
+    shape_specialized: bool,
+    lenient: bool = False,
 ) -> Analysis:
     with collection_paused():
-        traced = trace(model, forward_of(model), call, extras, exact=exact, lenient=lenient)
+        traced = trace(
+            model,
+            forward_of(model),
+            call,
+            extras,
+            shape_specialized=shape_specialized,
+            lenient=lenient,
+        )
         flow = Dataflow(traced)
         findings = find_hazards(flow)
         plan = plan_repairs(flow, findings)
@@ -87,7 +99,17 @@ def analyse(
         )
     flags = tuple(state["training"] for state in _states_of(model))
     return Analysis(
-        model, flags, call, exact, traced, flow, findings, hazards, plan, repaired, obstacle
+        model,
+        flags,
+        call,
+        shape_specialized,
+        traced,
+        flow,
+        findings,
+        hazards,
+        plan,
+        repaired,
+        obstacle,
     )
 
 
@@ -117,31 +139,37 @@ def in_mode(model: nn.Module, flags: Sequence[bool]) -> Iterator[None]:
             state["training"] = flag
 
 
-def analyse_modes(
-    model: nn.Module, call: Call, extras: nn.Module, *, exact: bool
+def trace_each_mode(
+    model: nn.Module, call: Call, extras: nn.Module, *, shape_specialized: bool
 ) -> list[Analysis]:
     analyses = []
     for flags in each_mode(model):
         with in_mode(model, flags):
-            analyses.append(analyse(model, call, extras, exact=exact))
+            analyses.append(
+                trace_and_plan(model, call, extras, shape_specialized=shape_specialized)
+            )
     return analyses
 
 
-def analyse_any_shape(model: nn.Module, examples: Call | None, extras: nn.Module) -> list[Analysis]:
+def trace_any_shape(model: nn.Module, examples: Call | None, extras: nn.Module) -> list[Analysis]:
     """Traces that use no example's shape, for each mode. The first is for the present mode."""
     calls = [examples] if examples else Signature(forward_of(model)).likely_calls()
-    return [a for call in calls for a in analyse_modes(model, call, extras, exact=False)]
+    return [
+        a for call in calls for a in trace_each_mode(model, call, extras, shape_specialized=False)
+    ]
 
 
-def sharpened(general: list[Analysis], extras: nn.Module) -> list[Analysis]:
+def specialize(general: list[Analysis], extras: nn.Module) -> list[Analysis]:
     """The same traces on their examples, the present mode's first.
 
     Each costs a real forward pass. If that teaches nothing in the present mode, it is spared for
     the other modes that have a graph already.
     """
-    exact: list[Analysis] = []
+    specialized: list[Analysis] = []
     for analysis in general:
-        if not exact or analysis.obstacle or not exact[0].repairs_as(general[0]):
+        if not specialized or analysis.obstacle or not specialized[0].repairs_as(general[0]):
             with in_mode(analysis.model, analysis.flags):
-                exact.append(analyse(analysis.model, analysis.call, extras, exact=True))
-    return exact
+                specialized.append(
+                    trace_and_plan(analysis.model, analysis.call, extras, shape_specialized=True)
+                )
+    return specialized

@@ -43,7 +43,7 @@ def unchanged(model):
 
 def guarded(model):
     fixed = make_autograd_safe(model)
-    fixed._fx.variants.clear()
+    fixed._fx.specializations.clear()
     return fixed
 
 

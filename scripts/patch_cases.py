@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from fx_inplace_fix import analyze
-from fx_inplace_fix.patch.files import write_changes
+from fx_inplace_fix.backends.source.files import write_changes
 
 
 def patch_of(path):

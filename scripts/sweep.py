@@ -14,8 +14,8 @@ from sweep_models import COLLECTIONS
 from torch import nn
 
 from fx_inplace_fix import analyze, make_autograd_safe, verify
+from fx_inplace_fix.capture.symbolic.signature import Call
 from fx_inplace_fix.examine.trial import tensors_of, trial
-from fx_inplace_fix.trace.signature import Call
 
 
 def breaks(model, args, kwargs):

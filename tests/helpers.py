@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from fx_inplace_fix import analyze, make_autograd_safe, verify
-from fx_inplace_fix.dropin.dispatch import Dispatcher
+from fx_inplace_fix.wrappers.dispatch import Dispatcher
 
 ROOT = Path(__file__).parents[1]
 VERSION_ERROR = "modified by an inplace operation"

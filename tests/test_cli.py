@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 from helpers import run_python
 
-from fx_inplace_fix.cli.main import main
+from fx_inplace_fix.integrations.cli.main import main
 
 MODELS = """\
 from torch import nn

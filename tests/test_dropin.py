@@ -22,7 +22,7 @@ from helpers import (
 from torch import fx, nn
 
 from fx_inplace_fix import UsageError, analyze, make_autograd_safe, verify
-from fx_inplace_fix.dropin import stored
+from fx_inplace_fix.wrappers import pickling
 from models_zoo.patterns import ResidualAfterRelu
 
 
@@ -224,7 +224,7 @@ def test_format_1_still_loads():
 
 def test_a_later_format_asks_for_an_upgrade():
     with pytest.raises(UsageError, match="Upgrade"):
-        stored.unpack({"format": stored.FORMAT + 1})
+        pickling.unpack({"format": pickling.FORMAT + 1})
 
 
 def compiled_in_place():

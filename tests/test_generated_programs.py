@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, assume, given, seed, settings
 from programs import load, loss_of, programs, two_calls
 
 from fx_inplace_fix import InplaceError, analyze, copy_on_write, make_autograd_safe
-from fx_inplace_fix.core.errors import is_refusal
-from fx_inplace_fix.patch.files import write_changes
+from fx_inplace_fix.backends.source.files import write_changes
+from fx_inplace_fix.errors import is_refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 # Finite differences see through these, and autograd by design does not.

@@ -1,4 +1,4 @@
-"""Data flows one way through the package, and private torch names stay in one file."""
+"""Data flows one way through the package, and private torch names stay in one folder."""
 
 import ast
 import importlib.util
@@ -10,19 +10,27 @@ from helpers import ROOT
 PACKAGE = ROOT / "fx_inplace_fix"
 # A stage may import only those before it.
 STAGES = [
-    "core",
+    "errors",
+    "compat",
+    "ir.site",
+    "ir.advice",
+    "ir.hazard",
     "effects",
-    "trace",
-    "dataflow",
-    "repair",
+    "capture.symbolic.preconditions",
+    "ir",
+    "capture",
+    "analysis",
+    "backends.graph",
+    "backends.runtime",
     "pipeline",
-    "runtime",
-    "patch",
+    "backends.source",
     "report",
-    "dropin",
+    "wrappers",
     "examine",
     "api",
-    "cli",
+    "integrations",
+    "core",
+    "dropin",
 ]
 
 
@@ -46,12 +54,18 @@ def test_there_is_no_import_cycle():
 
 def test_a_stage_imports_only_earlier_ones():
     def stage(module):
-        return STAGES.index(module.split(".")[1])
+        return next(
+            i for i, name in enumerate(STAGES) if f"{module}.".startswith(f"{PACKAGE.name}.{name}.")
+        )
 
     assert [edge for edge in imports() if stage(edge[0]) < stage(edge[1])] == []
 
 
-def test_private_torch_names_stay_in_one_file():
+def test_private_torch_names_stay_in_one_folder():
     private = re.compile(r"torch(\.\w+)*\._[a-zA-Z]|\._(version|base|modules|parameters|buffers)\b")
-    users = [path.name for path in PACKAGE.rglob("*.py") if private.search(path.read_text("utf-8"))]
-    assert users == ["torch_private.py"]
+    users = {
+        path.parent.name
+        for path in PACKAGE.rglob("*.py")
+        if private.search(path.read_text("utf-8"))
+    }
+    assert users == {"compat"}

@@ -9,8 +9,8 @@ from helpers import ROOT, batch
 from programs import load
 
 from fx_inplace_fix import UsageError, analyze, verify
-from fx_inplace_fix.patch import files
-from fx_inplace_fix.patch.files import write_changes
+from fx_inplace_fix.backends.source import files
+from fx_inplace_fix.backends.source.files import write_changes
 
 HEAD = """\
 import torch

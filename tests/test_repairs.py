@@ -7,7 +7,7 @@ from helpers import Residual, batch, checked, gradients, loss_of, net, repairs_o
 from torch import nn
 
 from fx_inplace_fix import Cause, InplaceError, Kind, analyze, make_autograd_safe
-from fx_inplace_fix.repair import ops
+from fx_inplace_fix.backends.graph import ops
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 

@@ -18,7 +18,7 @@ from helpers import Residual, batch, checked, comment_at, net, tier_of, torch_st
 from torch import nn
 
 from fx_inplace_fix import analyze, make_autograd_safe, verify
-from fx_inplace_fix.trace import recorder
+from fx_inplace_fix.capture.symbolic import recorder
 
 
 class Reverse(torch.autograd.Function):
@@ -324,7 +324,7 @@ def test_nodes_carry_their_source_line():
 
 
 def test_a_graph_past_the_limit_is_guarded(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_STEPS", 10)
+    monkeypatch.setattr(recorder, "MAX_OPS", 10)
     model = nn.Sequential(*(Residual() for _ in range(5)))
     assert "over 10 ops" in analyze(model).obstacle.reason
     checked(model, tier="guard")

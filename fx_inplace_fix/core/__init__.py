@@ -1,1 +1,1 @@
-"""What every stage shares: hazards, source places, errors, and access to torch."""
+"""An import path that stored models name."""

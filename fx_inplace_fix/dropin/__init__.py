@@ -1,1 +1,1 @@
-"""The converted model: runs a rewritten graph where one holds, and the guard elsewhere."""
+"""An import path that stored models name."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor, nn
 
-from ..core.torch_private import OPERATORS, schemas_of
+from ..compat.torch_private import OPERATORS, schemas_of
 
 # Arguments and layer attributes that change what a call saves, writes or returns.
 SWITCHES = (

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..core.torch_private import CHILDREN, TENSOR_TABLES
+from ..compat.torch_private import CHILDREN, TENSOR_TABLES
 
 
 def stand_in(layer: nn.Module, swap: Callable[[Tensor], Tensor], **settings: Any) -> nn.Module:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import torch_private as private
+from ..compat import torch_private as private
 from .calls import tensors_in
 from .facts import RESULT, Alias, Effects
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.torch_private import OPERATORS, schemas_of
+from ..compat.torch_private import OPERATORS, schemas_of
 from . import table
 from .calls import NATIVE_NORMS, key_of, name_of, short_name, slots_of, tensors_in
 

@@ -8,22 +8,26 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from ..core.errors import UsageError
-from ..core.hazard import Hazard, Obstacle, merged
-from ..core.models import forward_of
-from ..pipeline import Analysis, analyse, analyse_any_shape, analyse_modes, in_mode
+from ..capture.models import forward_of
+from ..capture.symbolic.signature import Call, Signature
+from ..capture.symbolic.tracer import collection_paused
+from ..errors import UsageError
+from ..ir.hazard import Hazard, Obstacle, merged
+from ..pipeline import Analysis, in_mode, trace_and_plan, trace_any_shape, trace_each_mode
 from ..report.report import Report
-from ..trace.signature import Call, Signature
-from ..trace.tracer import collection_paused
 from .trial import observe, trial
 
 
 def report_on(model: nn.Module, examples: Call | None, built_in: str | None) -> Report:
     extras = nn.Module()
     with collection_paused():
-        general = analyse_any_shape(model, examples, extras)
+        general = trace_any_shape(model, examples, extras)
         first_call = [analysis for analysis in general if analysis.call is general[0].call]
-        own = analyse_modes(model, examples, extras, exact=True) if examples else first_call
+        own = (
+            trace_each_mode(model, examples, extras, shape_specialized=True)
+            if examples
+            else first_call
+        )
     graphs = [g if a.obstacle and not g.obstacle else a for a, g in zip(own, general)]
     tiers: dict[str, Obstacle | None] = {}
     for analysis in graphs:
@@ -62,7 +66,7 @@ def _recorded(model: nn.Module, analysis: Analysis) -> Analysis:
                 suppress(Exception),
             ):  # The record will say what failed.
                 model(*call.args, **call.kwargs)
-        return analyse(model, call, nn.Module(), exact=True, lenient=True)
+        return trace_and_plan(model, call, nn.Module(), shape_specialized=True, lenient=True)
 
 
 def _parts_of(model: nn.Module) -> Iterator[Analysis]:
@@ -73,7 +77,7 @@ def _parts_of(model: nn.Module) -> Iterator[Analysis]:
         found = []
         if type(child).forward is not nn.Module.forward:
             call = Signature(forward_of(child)).likely_calls()[0]
-            found = analyse_modes(child, call, nn.Module(), exact=False)
+            found = trace_each_mode(child, call, nn.Module(), shape_specialized=False)
         yield from found
         if not found or not all(analysis.trace.complete for analysis in found):
             yield from _parts_of(child)

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from ..core import intercept
-from ..core.tensors import is_filled_later
-from ..core.torch_private import base_of
+from ..compat import patches
+from ..compat.torch_private import base_of
 from ..effects.calls import map_tensors, short_name
+from ..effects.tensors import is_filled_later
 from ..effects.writes import MAKES_LEAF, SPLITS
 
 
@@ -58,11 +58,11 @@ def clone_on_save(copy_views: bool = False) -> Iterator[None]:
         return map_tensors(_copy_if_view, output) if copy_views else output
 
     handlers = {
-        intercept.FUNCTION_APPLY: on_function,
-        intercept.FORBID_HOOKS: lambda forbid, *why: None,
-        intercept.PUSH_HOOKS: lambda push, *theirs: push(*_HOOKS),
+        patches.FUNCTION_APPLY: on_function,
+        patches.FORBID_HOOKS: lambda forbid, *why: None,
+        patches.PUSH_HOOKS: lambda push, *theirs: push(*_HOOKS),
     }
-    with intercept.Intercepted(handlers), torch.autograd.graph.saved_tensors_hooks(*_HOOKS):
+    with patches.Intercepted(handlers), torch.autograd.graph.saved_tensors_hooks(*_HOOKS):
         yield
 
 

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.errors import InplaceError, UsageError, is_refusal
-from ..core.hazard import Hazard
-from ..core.models import forward_of
-from ..core.places import call_model
-from ..core.sandbox import Copies, sandbox
-from ..core.state import reachable
-from ..core.torch_private import tree_map_only
+from ..backends.runtime.mender import Mender
+from ..backends.runtime.observation import Observation
+from ..backends.runtime.observer import Observer
+from ..capture.models import forward_of
+from ..capture.sandbox import Copies, sandbox
+from ..capture.state import reachable
+from ..capture.symbolic.signature import Call, Signature
+from ..compat.torch_private import tree_map_only
 from ..effects.calls import map_tensors
-from ..runtime.mender import Mender
-from ..runtime.observation import Observation
-from ..runtime.observer import Observer
-from ..trace.signature import Call, Signature
+from ..errors import InplaceError, UsageError, is_refusal
+from ..ir.hazard import Hazard
+from ..ir.site import call_model
 
 
 def examples_of(model: nn.Module, inputs: Any, kwargs: Any) -> Call | None:

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import torch_private as private
-from ..core.errors import UsageError, VerificationError, is_refusal
-from ..core.models import as_module
-from ..core.tensors import exact_copy, same_values
-from ..dropin.module import original_of
+from ..capture.models import as_module
+from ..capture.symbolic.signature import CONSTANTS, Call
+from ..compat import torch_private as private
 from ..effects.calls import map_tensors
-from ..trace.signature import CONSTANTS, Call
+from ..effects.tensors import exact_copy, same_values
+from ..errors import UsageError, VerificationError, is_refusal
+from ..wrappers.module import original_of
 from .oracle import clone_on_save, refusals_avoided
 from .trial import examples_of, misfit_explained, tensors_of, trial
 

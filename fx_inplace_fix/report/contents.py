@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from ..core.hazard import Hazard, Obstacle
+from ..capture.symbolic.tracer import collection_paused
+from ..ir.hazard import Hazard, Obstacle
 from ..pipeline import Analysis
-from ..trace.tracer import collection_paused
 from .graphs import graph_diff
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from ..core.hazard import Hazard
-from ..core.places import Place, shown_path
+from ..ir.hazard import Hazard
+from ..ir.site import Place, shown_path
 from .contents import Contents
 from .text import character_column, headline
 

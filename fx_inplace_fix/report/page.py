@@ -7,7 +7,7 @@ from importlib.resources import files
 
 from rich.text import Text
 
-from ..core.hazard import Hazard
+from ..ir.hazard import Hazard
 from .contents import Contents
 from .picture import as_svg, pictures_of
 from .text import diagnostic, summary

@@ -9,11 +9,11 @@ from typing import Any
 import networkx as nx
 from torch import fx
 
-from ..core.hazard import Hazard
-from ..dataflow.hazards import Conflict
+from ..analysis.hazards import Conflict
+from ..analysis.planner import Finding
+from ..ir.hazard import Hazard
+from ..ir.trace import Value
 from ..pipeline import Analysis
-from ..repair.plan import Finding
-from ..trace.records import Value
 from .text import printable
 
 MAX_ALIASES = 6  # A longer chain of views is shortened, so that a picture stays readable.
@@ -54,9 +54,9 @@ def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
     aliases = [value.node for value in _chain(analysis, start, finding.target) if value.node]
     roles = dict.fromkeys((node.name for node in aliases), "alias")
     if isinstance(finding, Conflict):
-        roles[finding.save.step.node.name] = "saver"
-    elif start.step is not None:
-        roles.setdefault(start.step.node.name, "alias")
+        roles[finding.save.op.node.name] = "saver"
+    elif start.op is not None:
+        roles.setdefault(start.op.node.name, "alias")
     roles[finding.writer.node.name] = "write"
 
     old = {node.name: node for node in analysis.trace.graph.nodes}
@@ -67,7 +67,7 @@ def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
     before = _drawing(old, old, shown, roles)
     if isinstance(finding, Conflict):
         label = "overwrites in the next call" if finding.next_call else "overwrites what it saved"
-        before.add_edge(finding.writer.node.name, finding.save.step.node.name, clash=label)
+        before.add_edge(finding.writer.node.name, finding.save.op.node.name, clash=label)
     if finding in analysis.plan.unrepaired:
         return Pictures(before, None)
 
@@ -115,8 +115,8 @@ def _label(node: fx.Node, old: dict[str, fx.Node]) -> str:
         return "the same layer, out of place"
     if "inplace" in node.kwargs:
         return f"{name}(inplace={node.kwargs['inplace']})"
-    step = old.get(node.name, node).meta.get("step")
-    return f"{name} ({step.name})" if step and node.op == "call_module" else name
+    op = old.get(node.name, node).meta.get("op")
+    return f"{name} ({op.name})" if op and node.op == "call_module" else name
 
 
 def _sketch(hazard: Hazard) -> nx.DiGraph[str]:

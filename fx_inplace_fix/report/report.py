@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from ..trace.tracer import collection_paused
+from ..capture.symbolic.tracer import collection_paused
 from .contents import Contents
 
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from ..patch.patch import Patch
+    from ..backends.source.patch import Patch
 
 
 class Report(Contents):
@@ -23,7 +23,7 @@ class Report(Contents):
 
     @cached_property
     def source_patch(self) -> Patch:
-        from ..patch.patch import Patch, make_patch
+        from ..backends.source.patch import Patch, make_patch
 
         if not self.hazards:  # The traces may cost a forward pass.
             return Patch()

@@ -8,8 +8,8 @@ import textwrap
 from rich.cells import cell_len
 from rich.text import Text
 
-from ..core.hazard import Cause, Hazard, Kind
-from ..core.places import Place, path_in_torch
+from ..ir.hazard import Cause, Hazard, Kind
+from ..ir.site import Place, path_in_torch
 from .contents import Contents
 
 WIDTH = 100

@@ -1,0 +1,144 @@
+"""Carries out a plan on a copy of the graph. Rewriting decides nothing."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from torch import fx, nn
+
+from ...analysis.planner import Plan
+from ...capture.symbolic.proxies import add_extra
+from ...capture.symbolic.recorder import add_call
+from ...effects.calls import out_of_place
+from ...ir.plan import (
+    DIM_POSITION,
+    ComputeThenCopy,
+    CopyOperand,
+    CopyResult,
+    OutOfPlace,
+    Repair,
+    SeparateViews,
+    WriteViaCopy,
+)
+from ...ir.trace import OpRecord, Trace, Value
+from . import ops
+
+
+def rewrite(trace: Trace, plan: Plan) -> fx.Graph:
+    return _Rewriter(trace, plan).run()
+
+
+class _Rewriter:
+    def __init__(self, trace: Trace, plan: Plan) -> None:
+        self.trace, self.graph = trace, fx.Graph()
+        self.copied = {repair.value for repair in plan.repairs if isinstance(repair, CopyResult)}
+        self.repairs: dict[OpRecord, list[Repair]] = defaultdict(list)
+        for repair in plan.repairs:
+            if not isinstance(repair, CopyResult):
+                self.repairs[repair.op].append(repair)
+        self.nodes: dict[fx.Node, fx.Node] = {}
+        self.replaced: dict[Value, fx.Node] = {}
+        """The node that now stands for a tensor object, under any of its old names."""
+
+    def run(self) -> fx.Graph:
+        placeholders = self.trace.graph.find_nodes(op="placeholder")
+        for node in placeholders:
+            self.nodes[node] = self._emit(node, node.args, {}, node.name)
+        for node in self.trace.graph.nodes:
+            op, value = node.meta.get("op"), node.meta.get("value")
+            if op in self.repairs:
+                self.nodes[node] = self._repair(op)
+            elif node.op != "placeholder":
+                self.nodes[node] = self._emit(node, *self._arguments(node), node.name)
+            if op is not None and op.place is not None:
+                place = op.place
+                trace_line = f'File "{place.file}", line {place.line}, in {place.function}\n'
+                self.nodes[node].stack_trace = trace_line
+            if value is not None and value.identity in self.replaced:
+                self.replaced[value.identity] = self.nodes[node]
+            if value in self.copied:
+                self.replaced[value.identity] = self._copy(self.nodes[node], ops.copy_to_write)
+        return self.graph
+
+    def _current(self, node: fx.Node) -> fx.Node:
+        value = node.meta.get("value")
+        return (value and self.replaced.get(value.identity)) or self.nodes[node]
+
+    def _arguments(
+        self, node: fx.Node, first: dict[Any, fx.Node] | None = None, rest: Any = None
+    ) -> tuple[Any, Any]:
+        """The node's arguments. A value in `first` is swapped once, one in `rest` after that."""
+        first, rest = dict(first or {}), rest or {}
+
+        def current(argument: fx.Node) -> fx.Node:
+            value = argument.meta.get("value")
+            return first.pop(value, None) or rest.get(value) or self._current(argument)
+
+        return fx.map_arg(node.args, current), dict(fx.map_arg(node.kwargs, current))
+
+    def _emit(self, node: fx.Node, args: Any, kwargs: Any, name: str) -> fx.Node:
+        return self.graph.create_node(node.op, node.target, args, kwargs, name)
+
+    def _helper(self, function: Any, args: tuple[Any, ...], name: str) -> fx.Node:
+        return self.graph.create_node("call_function", function, args, name=name)
+
+    def _copy(self, node: fx.Node, function: Any) -> fx.Node:
+        return self._helper(function, (node,), f"{node.name.rstrip('_')}_copy")
+
+    def _repair(self, op: OpRecord) -> fx.Node:
+        node, repairs = op.node, {type(repair): repair for repair in self.repairs[op]}
+        # The repaired call keeps the old name, so that the diff shows nothing else.
+        name, inner_name = node.name, f"{node.name.rstrip('_')}_new"
+        operands = {arg.meta.get("value"): self._current(arg) for arg in node.all_input_nodes}
+        saved = [repair.value for repair in self.repairs[op] if isinstance(repair, CopyOperand)]
+        copies = {value: self._copy(operands[value], ops.copy_to_save) for value in saved}
+        written = {value: operands[value] for value in op.writes if value in operands}
+        if ComputeThenCopy in repairs:
+            args, kwargs = self._arguments(node, rest=copies)
+            del kwargs["out"]
+            result = self._emit(node, args, kwargs, inner_name)
+            return self._helper(ops.write_out, (operands[op.out], result), name)
+        args, kwargs = self._arguments(node, written if op.out is None else {}, copies)
+        if SeparateViews in repairs:
+            position = DIM_POSITION[op.name]
+            by_name = kwargs.get("dim", kwargs.get("axis", 0))  # Torch takes NumPy's name too.
+            dim = args[position] if len(args) > position else by_name
+            pieces = self._emit(node, args, kwargs, inner_name)
+            return self._helper(ops.separate_views, (pieces, operands[op.operands[0]], dim), name)
+        if OutOfPlace not in repairs and WriteViaCopy not in repairs:
+            return self._emit(node, args, kwargs, name)
+
+        ((target, old),) = written.items()
+        if OutOfPlace in repairs and op.has_twin:
+            is_activation = op.node.op == "call_module" or "inplace" in kwargs
+            if is_activation and (not target.identity.sources or op.hooked):
+                result = self._twin(op, args, kwargs, name)
+            else:
+                result = self._helper(
+                    ops.like, (self._twin(op, args, kwargs, inner_name), old), name
+                )
+            self.replaced[target.identity] = result
+            return result
+        copy = self._copy(old, ops.copy_to_write)
+        arguments = self._arguments(node, {target: copy}, copies)
+        if OutOfPlace in repairs:
+            self.replaced[target.identity] = copy
+            return self._emit(node, *arguments, name)
+        result = self._emit(node, *arguments, inner_name)
+        written_back = self.graph.create_node("call_method", "copy_", (old, copy), name=name)
+        if op.results[0].node is node:
+            return written_back
+        # A Function with several outputs hands back the written tensor among them.
+        return self._helper(ops.swapped, (result, copy, written_back), f"{inner_name}s")
+
+    def _twin(self, op: OpRecord, args: Any, kwargs: Any, name: str) -> fx.Node:
+        if isinstance(op.callee, nn.Module):
+            twin, key = (
+                ops.OutOfPlaceLayer(op.callee, op.hooked),
+                (id(op.callee), op.hooked),
+            )
+            path = add_extra(self.trace.extras, f"out_of_place_{op.name.lower()}", twin, key)
+            return self.graph.create_node("call_module", path, args, kwargs, name)
+        function, kwargs = out_of_place(op.callee, kwargs)  # type: ignore[misc]
+        return add_call(self.graph, function, args, kwargs, name)

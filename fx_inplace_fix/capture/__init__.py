@@ -1,0 +1,1 @@
+"""Turns a model into a trace, symbolically or by recording a real run."""

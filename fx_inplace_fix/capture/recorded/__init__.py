@@ -1,0 +1,1 @@
+"""Records what running code saves and writes, with the line of each."""

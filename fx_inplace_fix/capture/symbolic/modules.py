@@ -1,0 +1,189 @@
+"""Records a call of a submodule: a stock layer as one node, anything else by its own code."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import BackwardHook
+
+from ...compat import torch_private as private
+from ...effects import calls, table
+from ...effects.facts import Alias
+from ...ir.site import Owner, here, owner_of
+from ...ir.trace import OpRecord, Passage, Untraceable, Value
+from .preconditions import Preconditions
+from .proxies import Example
+from .recorder import Recorder
+from .watch import paused
+
+
+class Modules:
+    def __init__(self, recorder: Recorder, preconditions: Preconditions) -> None:
+        self.recorder, self.proxies, self.preconditions = recorder, recorder.proxies, preconditions
+        self.known: dict[int, tuple[bool, bool]] = {}
+
+    def call(self, proceed: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+        with paused():
+            if id(module) not in self.known:
+                self.known[id(module)] = self._admit(module)
+            is_layer, hooked = self.known[id(module)]
+            forward = module.forward
+
+        def inner(*args: Any, **kwargs: Any) -> Any:
+            if is_layer:
+                with paused():
+                    return self._call_layer(module, args, kwargs, hooked)
+            first = len(self.recorder.ops)
+            if hooked and torch.is_grad_enabled():
+                output = self._call_hooked(module, forward, args, kwargs)
+            else:
+                output = forward(*args, **kwargs)
+            with paused():
+                if hooked or _is_stock(module):
+                    self._note_passage(self.recorder.ops[first:], args, output)
+            return output
+
+        if not self.recorder.lenient:
+            return inner(*args, **kwargs)
+        return _with_forward_hooks(proceed, module, inner, args, kwargs)
+
+    def _admit(self, module: nn.Module) -> tuple[bool, bool]:
+        """Whether `module` is a stock layer, and whether it has backward hooks."""
+        state = vars(module)
+        full, before, non_full = private.backward_hooks_of(module)
+        hooked = bool(full or before)
+        if not self.recorder.lenient:
+            name = self.proxies.paths.get(id(module), type(module).__name__)
+            if non_full or any(state[hooks] for hooks in private.FORWARD_HOOKS):
+                raise Untraceable(f"`{name}` has a hook that may read or write any tensor")
+        if "forward" in state and self.proxies.tracker:
+            self.proxies.tracker.visit(state["forward"], "forward")
+        is_layer = "forward" not in state and _is_stock_layer(module)
+        for part in module.modules() if is_layer else [module]:
+            self.preconditions.called(part, hooked and part is module)
+            for name in (*calls.SWITCHES, "p", "activation") if is_layer else ():
+                if name in vars(part):
+                    self.preconditions.identical.add(vars(part).get, name)
+        if is_layer:
+            self.proxies.state_of(module, self.preconditions)
+        return is_layer, hooked
+
+    def _note_passage(self, ops: list[OpRecord], args: Any, output: Any) -> None:
+        def value_of(item: Any) -> Value | None:
+            return self.proxies[item].value if isinstance(item, Tensor) else None
+
+        passage, place = Passage([*map(value_of, args)], value_of(output)), here()
+        for op in ops:
+            op.passage = passage if op.place == place else op.passage
+
+    def _call_layer(self, layer: nn.Module, args: Any, kwargs: Any, hooked: bool) -> Any:
+        result = self.recorder.record(layer, args, kwargs)
+        op = self.recorder.ops[-1]
+        op.hooked = hooked and op.grad_enabled and bool(op.differentiable)
+        if not op.hooked:
+            return result
+        # The hooks hand on a view of each result, which is a tensor object of its own.
+        for value in op.results:
+            was_same, value.alias = value.alias is Alias.SAME, Alias.PASSED
+            value.__post_init__()
+            if was_same:
+                value.name = f"output of {op.node.target}"
+                return self.proxies.new(value, self.proxies[result].example)
+        return result
+
+    def _call_hooked(
+        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+    ) -> Any:
+        with paused():
+            path = self.proxies.path_of(module)
+            owner = self.recorder.graph.create_node("get_attr", path)
+            hooks = self.recorder.graph.call_function(private.open_backward_hooks, (owner,))
+            args = self._pass_through(hooks, "setup_input_hook", args, f"input of {path}")
+        output = forward(*args, **kwargs)
+        with paused():
+            if type(output) not in (Tensor, nn.Parameter, tuple):
+                raise Untraceable(f"`{path}` has backward hooks, and returns no tensor or tuple")
+            items = output if isinstance(output, tuple) else (output,)
+            passed = self._pass_through(hooks, "setup_output_hook", items, f"output of {path}")
+        return passed if isinstance(output, tuple) else passed[0]
+
+    def _pass_through(self, hooks: Any, method: str, items: Any, name: str) -> tuple[Any, ...]:
+        graph = self.recorder.graph
+        node = graph.call_method(method, (hooks, self.recorder.argument(tuple(items))))
+        operands = [self.proxies[tensor].value for tensor in calls.tensors_in(items)]
+        op = self.recorder.add_op(getattr(BackwardHook, method), node, operands)
+        op.differentiable = [value for value in operands if value.requires_grad]
+
+        def passed(position: int, item: Any) -> Any:
+            if not isinstance(item, Tensor):
+                return item
+            traced = self.proxies[item]
+            value = Value(
+                name,
+                graph.call_function(operator.getitem, (node, position)),
+                op=op,
+                alias=Alias.PASSED if op.differentiable else Alias.ITSELF,
+                sources=(traced.value,),
+                nbytes=traced.value.nbytes,
+            )
+            value.node.meta["value"] = value  # type: ignore[union-attr]
+            op.results.append(value)
+            example = Example(self.proxies.example_of(traced), traced.example.dynamic)
+            return self.proxies.new(value, example)
+
+        return tuple(passed(position, item) for position, item in enumerate(items))
+
+
+def _with_forward_hooks(call: Any, module: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the module's forward hooks as ordinary code, around `inner` in place of its forward."""
+    state = vars(module)
+    own = {name: state[name] for name in ("forward", *private.BACKWARD_HOOKS) if name in state}
+
+    def restore() -> None:
+        state.pop("forward", None)
+        state.update(own)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        return inner(*args, **kwargs)
+
+    state.update({name: {} for name in private.BACKWARD_HOOKS}, forward=forward)
+    try:
+        return call(module, *args, **kwargs)
+    finally:
+        restore()
+
+
+def _is_stock_layer(module: nn.Module) -> bool:
+    """Whether the table's row for this class describes this instance, with all its parts."""
+    if not _is_stock(module) or table.row(calls.key_of(module, {})) is None:
+        return False
+    hooks = (*private.FORWARD_HOOKS, *private.BACKWARD_HOOKS)
+    parts = list(module.modules())
+    functions = (v for part in parts for v in vars(part).values() if callable(v))
+    return (
+        all(map(_is_unpatched, {type(part) for part in parts}))
+        and all(
+            _is_stock(part)
+            and not any(vars(part).get(name) for name in ("inplace", "forward", *hooks))
+            for part in parts[1:]
+        )
+        and all(getattr(function, "__module__", "").startswith("torch.") for function in functions)
+    )
+
+
+def _is_unpatched(cls: type[nn.Module]) -> bool:
+    """Whether the forward, and the methods and functions that it names, are torch's own."""
+    names = ["forward", *getattr(getattr(cls.forward, "__code__", None), "co_names", ())]
+    found = (getattr(owner, name, None) for name in names for owner in (cls, nn.functional))
+    files = (each.__code__.co_filename for each in found if isinstance(each, FunctionType))
+    return all(owner_of(file) is Owner.TORCH for file in files)
+
+
+def _is_stock(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("torch.nn.modules.")

@@ -1,0 +1,147 @@
+"""Sorts a torch call into an op to record, a question to answer, or a reason to stop."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ...compat import torch_private as private
+from ...effects import calls
+from ...effects.writes import MAKES_LEAF, is_collective
+from ...ir.trace import Origin, Untraceable, Value
+from .outcome import written_in_place
+from .preconditions import Preconditions
+from .recorder import Recorder
+from .symbols import Symbol
+
+_SHAPE = frozenset(
+    ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"]
+)
+_KIND = frozenset(
+    [
+        "dtype",
+        "device",
+        "is_cuda",
+        "is_cpu",
+        "is_meta",
+        "is_mps",
+        "is_floating_point",
+        "is_complex",
+        "element_size",
+        "itemsize",
+        "get_device",
+        "is_contiguous",
+        "is_nested",
+        "is_sparse",
+        "layout",
+    ]
+)
+# These hand a tensor, or its history, to code that a graph does not contain.
+_ESCAPES = frozenset(
+    ["backward", "grad", "register_hook", "retain_grad", "grad_fn", "detach_", "share_memory_"]
+)
+# What these return sees later writes to the tensor.
+_LENDS_MEMORY = frozenset(
+    ["numpy", "__array__", "__dlpack__", "untyped_storage", "storage", "data_ptr"]
+)
+_READS_VALUES = frozenset(
+    [
+        "__bool__",
+        "__int__",
+        "__float__",
+        "__index__",
+        "__contains__",
+        "__repr__",
+        "__format__",
+        "__array__",
+        "tolist",
+        "numpy",
+        "equal",
+        "allclose",
+        "is_nonzero",
+    ]
+)
+
+
+class Ops:
+    def __init__(self, recorder: Recorder, preconditions: Preconditions) -> None:
+        self.recorder, self.proxies, self.preconditions = recorder, recorder.proxies, preconditions
+        self.lenient = recorder.lenient
+        self.escaped: list[Value] = []
+
+    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = calls.short_name(function)
+        if name in _SHAPE or name in _KIND or name == "requires_grad":
+            return self._metadata(function, name, (*args, *kwargs.values()))
+        if name in MAKES_LEAF:
+            return self._require_grad(args[0], *args[1:], **kwargs)
+        if function is private.ASSERT:
+            self.recorder.symbol(function, args, "nothing")
+            return None
+        if name == "item" and not self.lenient:
+            self.recorder.hides_singleton = True
+            return self.recorder.symbol(function, args, "the value of a tensor")
+        if name in _ESCAPES or name.endswith("=") or is_collective(function):
+            if not self.lenient:
+                raise Untraceable(f"it uses `{name}`, which a graph cannot stand in for")
+            self.escaped += [self.proxies[t].value for t in calls.tensors_in(args)]
+            return None
+        if name in _READS_VALUES and not self.lenient:
+            raise Untraceable("Python code needs the value of a tensor")
+        if name in _LENDS_MEMORY and self.lenient:
+            self.escaped.append(self.proxies[args[0]].value)
+        if not self.lenient and not _is_operator(function):
+            raise Untraceable(f"it calls `{name}`")
+        result = self.recorder.record(function, args, kwargs)
+        if kwargs.get("requires_grad"):
+            value = self.proxies[result].value
+            value.leaf = value.tracked = True
+        return result
+
+    def _metadata(self, function: Any, name: str, args: Any) -> Any:
+        traced = self.proxies[args[0]]
+        example = traced.example
+        varies = example.dynamic and (name in _SHAPE or name == "is_contiguous")
+        varies |= any(isinstance(dim, Tensor | Symbol) for dim in args[1:])
+        if traced.real is not None and not varies:
+            self.preconditions.layout_at(self.proxies.locations_of(traced)[0])
+            return traced.value.requires_grad if name == "requires_grad" else function(*args)
+        if example.tensor is not None and not varies:
+            self.recorder.depends_on_layouts = True
+            if name == "requires_grad":
+                return traced.value.requires_grad
+            return function(example.tensor, *args[1:])
+        self.recorder.hides_singleton |= name not in _SHAPE
+        about = f"the `{name}` of a tensor, which " + (
+            "depends on data" if self.recorder.shape_specialized else "example inputs would give"
+        )
+        return self.recorder.symbol(function, args, about)
+
+    def _require_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        value = self.proxies[tensor].value
+        if not requires_grad or value.identity.origin is not Origin.LOCAL:
+            if self.lenient:
+                value.identity.tracked = requires_grad
+                return tensor
+            raise Untraceable("it changes `requires_grad` of a tensor that it did not make")
+        node = self.proxies.graph.call_method("requires_grad_", (self.proxies.node_of(tensor),))
+        op = self.recorder.add_op(Tensor.requires_grad_, node, [value])
+        proxy, node.meta["value"] = written_in_place(self.proxies, tensor, op, node)
+        op.results.append(node.meta["value"])
+        op.differentiable = [value] if value.requires_grad else []
+        # Without examples, a tensor that may require grad may also be one that does not.
+        op.results[0].leaf = not (value.requires_grad and self.recorder.shape_specialized)
+        value.identity.tracked = True
+        return proxy
+
+
+def _is_operator(function: Any) -> bool:
+    name = calls.name_of(function)
+    if name.startswith("ops."):  # A profiler's or a collective's op is called for its side effect.
+        return not name.startswith(("ops.profiler", "ops.c10d", "ops._c10d"))
+    if calls.is_attribute(function):  # A private one, such as the base, differs for an example.
+        return not name.startswith("Tensor._")
+    if name.startswith(("Tensor.", "F.")):
+        return True
+    return private.is_native_function(function) or function.__module__ == "torch.functional"

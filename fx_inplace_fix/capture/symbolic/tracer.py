@@ -1,0 +1,227 @@
+"""Runs a forward on proxies, under a mode that sees every torch call."""
+
+from __future__ import annotations
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import BuiltinMethodType, MethodType
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+
+from ...compat import patches
+from ...compat import torch_private as private
+from ...ir.hazard import Obstacle
+from ...ir.site import call_model, place_of, spot
+from ...ir.trace import Trace, Untraceable
+from ..sandbox import same_random_stream
+from .boundary import Inputs, add_output
+from .functions import record_function
+from .modules import Modules
+from .ops import Ops
+from .preconditions import Preconditions
+from .proxies import Proxies, has_attributes
+from .recorder import Recorder
+from .regions import AUTOCAST_ENTER, AUTOCAST_EXIT, Regions
+from .shims import FUNCTION_SHIMS, builtin_shims
+from .side_effects import SideEffectCheck
+from .signature import Call, Signature
+from .state_tracker import StateTracker
+from .watch import Watch, paused
+
+
+def trace(
+    model: nn.Module,
+    forward: Callable[..., Any],
+    call: Call,
+    extras: nn.Module,
+    *,
+    shape_specialized: bool,
+    lenient: bool = False,
+) -> Trace:
+    """Traces `forward(*call.args, **call.kwargs)`, and leaves no mark on the model.
+
+    With `shape_specialized`, the tensors in `call` are real examples. Else only their places count.
+    A `lenient` trace records whatever one run does, side effects and all. It belongs in a sandbox,
+    and never stands in for the forward.
+    """
+    with (
+        collection_paused(),
+        same_random_stream(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        return Tracer(model, extras, shape_specialized, lenient).run(model, forward, call)
+
+
+@contextmanager
+def collection_paused() -> Iterator[None]:
+    """A finalizer in mid-trace would look like the model's code, and full collections are slow."""
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+class Tracer(TorchFunctionMode):
+    def __init__(
+        self, model: nn.Module, extras: nn.Module, shape_specialized: bool, lenient: bool
+    ) -> None:
+        super().__init__()
+        self.lenient = lenient
+        self.preconditions = Preconditions()
+        self.tracker = StateTracker(self.preconditions, _rebound_apply)
+        self.side_effects = SideEffectCheck(self.tracker, builtin_shims(self.tracker))
+        self.watch = Watch() if lenient else self.side_effects
+        self.proxies = Proxies(
+            model, fx.Graph(), extras, None if lenient else self.tracker, shape_specialized
+        )
+        self.recorder = Recorder(self.proxies)
+        self.modules = Modules(self.recorder, self.preconditions)
+        self.regions = Regions(self.proxies.graph)
+        self.ops = Ops(self.recorder, self.preconditions)
+
+    def run(self, model: nn.Module, forward: Callable[..., Any], call: Call) -> Trace:
+        result = Trace(
+            self.proxies.graph, self.recorder.ops, [], [], self.preconditions, self.proxies.extras
+        )
+        result.not_tensors = self.watch.not_tensors
+        try:
+            signature = Signature(forward)
+            inputs = Inputs(self.recorder, signature, call)
+            result.inputs = inputs.values
+            if not self.lenient:
+                self._admit(model)
+                self.tracker.visit((model, forward, torch.Tensor), "self")
+                for name, value in signature.bind(inputs.args, inputs.kwargs).items():
+                    self.tracker.visit(value, name)
+            output = self._call(forward, inputs)
+            result.outputs = add_output(self.recorder, output, lambda v: id(v) in self.tracker.seen)
+            alive = self.proxies.alive()
+            result.outputs += self.ops.escaped + [self.proxies[proxy].value for proxy in alive]
+            if not self.lenient and any(map(has_attributes, alive)):
+                raise Untraceable(
+                    "it sets an attribute on a tensor", self.side_effects.attribute_store
+                )
+        except Untraceable as stop:
+            result.obstacle, result.complete = stop.obstacle, False
+        except Exception as error:
+            result.obstacle, result.complete = _obstacle_of(error), False
+            result.error = error.with_traceback(None)
+        finally:
+            changed = self.tracker.undo()
+        if changed is not None:
+            place = (
+                self.side_effects.mutation
+                or self.tracker.place_of(changed)
+                or self.side_effects.item_store
+            )
+            result.obstacle = Obstacle(f"it changes Python state (`{changed}`)", place)
+        elif result.obstacle is None:
+            result.obstacle = self._conclude(result)
+        return result
+
+    def _admit(self, model: nn.Module) -> None:
+        if any(private.GLOBAL_HOOKS):
+            raise Untraceable("a global module hook may read or write any tensor")
+        for path, module in model.named_modules():
+            if private.is_compiled(module) or isinstance(module, torch.jit.ScriptModule):
+                raise Untraceable(f"`{path}` is compiled")
+        if "forward" in vars(model):
+            raise Untraceable("the model has a `forward` of its own")
+
+    def _call(self, forward: Callable[..., Any], inputs: Inputs) -> Any:
+        handlers = {
+            patches.MODULE_CALL: self._on_module,
+            patches.FUNCTION_APPLY: self._on_function,
+            AUTOCAST_ENTER: self.regions.enter_autocast,
+            AUTOCAST_EXIT: self.regions.exit_autocast,
+        }
+        with (
+            warnings.catch_warnings(action="ignore"),
+            patches.Intercepted(handlers | FUNCTION_SHIMS),
+            self,
+            self.watch,
+        ):
+            return call_model(forward, *inputs.args, **inputs.kwargs)
+
+    def _conclude(self, result: Trace) -> Obstacle | None:
+        """Adds the preconditions that only the whole trace reveals."""
+        if self.lenient:
+            return Obstacle("this is the record of one run")
+        for place in (
+            self.side_effects.identity_tests.values() if self.recorder.hides_singleton else ()
+        ):
+            return Obstacle("it may compare a dtype or a bool with `is`", place)
+        for name in self.tracker.tensor_names() & self.side_effects.identity_tests.keys():
+            return Obstacle("it compares tensors with `is`", self.side_effects.identity_tests[name])
+        if not torch.is_grad_enabled():
+            return Obstacle("it leaves gradients switched off")
+        for traced in self.proxies.existing.values():
+            locations = self.proxies.locations_of(traced)
+            result.locations[traced.value] = locations[0]
+            if len(locations) > 1:
+                self.preconditions.tied(locations)
+            if self.recorder.depends_on_layouts and traced in self.proxies.consumed:
+                self.preconditions.layout_at(locations[0])
+        if self.recorder.depends_on_layouts:
+            for layer in nn.ModuleList(self.recorder.executed_layers).modules():
+                for name in vars(layer):
+                    if not name.startswith("_"):
+                        self.preconditions.identical.add(vars(layer).get, name)
+        if self.recorder.depends_on_layouts or self.side_effects.asked_about_autocast:
+            self.preconditions.autocast_as_now()
+        self.tracker.conclude()
+        self.preconditions.forget_tensors()
+        return None
+
+    def _on_module(self, proceed: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not private.modes_active():  # The recorder is running a layer on examples.
+            return proceed(module, *args, **kwargs)
+        return self.modules.call(proceed, module, args, kwargs)
+
+    def _on_function(self, proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not private.modes_active():
+            return proceed(*args, **kwargs)
+        if function is CheckpointFunction and self.lenient:
+            return args[0](*args[2:])
+        if kwargs:
+            raise Untraceable(f"it passes keywords to `{function.__name__}.apply`")
+        return record_function(self.recorder, function, args)
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with paused():
+            function = getattr(function, "intercepts", function)  # Torch finds methods by name.
+            if function is private.SET_GRAD_ENABLED:
+                return self.regions.set_grad_enabled(*args)
+            return self.ops.call(function, args, kwargs or {})
+
+
+def _rebound_apply(value: Any) -> Callable[..., Any] | None:
+    """`sign = Sign.apply` was bound before the interception, and would go unseen."""
+    owner: Any = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else None
+    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    if is_function and value.__name__ == "apply":
+        return lambda *args, **kwargs: owner.apply(*args, **kwargs)
+    return None
+
+
+def _obstacle_of(error: Exception) -> Obstacle:
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    first_line = str(error).partition("\n")[0]
+    return Obstacle(
+        f"tracing it raised {type(error).__name__}: {first_line}",
+        place_of(spot(last.tb_frame)) if last else None,
+    )

@@ -1,1 +1,0 @@
-"""Plans the cheapest right repair for each hazard, and rewrites the graph."""

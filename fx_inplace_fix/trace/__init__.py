@@ -1,1 +1,0 @@
-"""Records a forward as an fx graph, with the assumptions under which the graph is true."""
