@@ -16,6 +16,7 @@ from .analysis.hazards import Findings, describe, find_hazards
 from .analysis.planner import Finding, Plan, plan_repairs
 from .backends.graph.rewrite import rewrite
 from .capture.models import forward_of
+from .capture.symbolic.result import SymbolicTrace
 from .capture.symbolic.signature import Call, Signature
 from .capture.symbolic.tracer import collection_paused, trace
 from .ir.hazard import Hazard, Obstacle
@@ -24,19 +25,32 @@ from .ir.trace import Trace
 
 
 @dataclass(frozen=True, eq=False)
-class Analysis:
-    """All that is known about one trace."""
+class PlannedTrace:
+    """A trace of either kind, with its hazards and the plan to repair them."""
 
-    model: nn.Module
-    flags: tuple[bool, ...]
-    """Each module's `training` flag."""
-    call: Call
-    shape_specialized: bool
     trace: Trace
     flow: Dataflow
     findings: Findings
     hazards: dict[Finding, Hazard]
     plan: Plan
+
+
+def plan_trace(traced: Trace) -> PlannedTrace:
+    flow = Dataflow(traced)
+    findings = find_hazards(flow)
+    return PlannedTrace(traced, flow, findings, describe(findings), plan_repairs(flow, findings))
+
+
+@dataclass(frozen=True, eq=False)
+class Analysis(PlannedTrace):
+    """A planned symbolic trace, with the rewritten graph for one mode and way of calling."""
+
+    trace: SymbolicTrace
+    model: nn.Module
+    flags: tuple[bool, ...]
+    """Each module's `training` flag."""
+    call: Call
+    shape_specialized: bool
     repaired: fx.Graph
     obstacle: Obstacle | None
     """Why `repaired` cannot stand in for the forward, if it cannot."""
@@ -86,30 +100,23 @@ def trace_and_plan(
             shape_specialized=shape_specialized,
             lenient=lenient,
         )
-        flow = Dataflow(traced)
-        findings = find_hazards(flow)
-        plan = plan_repairs(flow, findings)
-        repaired = rewrite(traced, plan)
-        hazards = describe(findings)
+        planned = plan_trace(traced)
+        repaired = rewrite(traced, planned.plan)
     obstacle = traced.obstacle
-    if obstacle is None and plan.unrepaired:
-        writer = plan.unrepaired[0].writer
+    if obstacle is None and planned.plan.unrepaired:
+        writer = planned.plan.unrepaired[0].writer
         obstacle = Obstacle(
             f"no graph repair is provably right for `{writer.name}`", writer.write_place
         )
     flags = tuple(state["training"] for state in _states_of(model))
     return Analysis(
-        model,
-        flags,
-        call,
-        shape_specialized,
-        traced,
-        flow,
-        findings,
-        hazards,
-        plan,
-        repaired,
-        obstacle,
+        **vars(planned),
+        model=model,
+        flags=flags,
+        call=call,
+        shape_specialized=shape_specialized,
+        repaired=repaired,
+        obstacle=obstacle,
     )
 
 

@@ -57,6 +57,14 @@ def is_attribute(function: Callable[..., Any]) -> bool:
     return getattr(function, "__name__", None) == "__get__"
 
 
+def is_method(callee: Any) -> bool:
+    """Whether it is a method of `Tensor`. Indexing and attributes do not count."""
+    if isinstance(callee, nn.Module) or is_attribute(callee):
+        return False
+    name = name_of(callee)
+    return name.startswith("Tensor.") and name not in ("Tensor.__getitem__", "Tensor.__setitem__")
+
+
 def short_name(function: Callable[..., Any]) -> str:
     return name_of(function).partition(".")[2]
 

@@ -3,23 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, fields
-from enum import StrEnum
 from typing import Any
+
+from ..ir.trace import Alias as Alias
 
 # Operands go by slot (see `calls.slots_of`). "->" is any result, and "->1" a tuple's second.
 RESULT = "->"
-
-
-class Alias(StrEnum):
-    """How a result shares memory with an operand."""
-
-    SAME = "same"  # The operand itself, handed back by an in-place op.
-    ITSELF = "itself"  # The operand, from an op that had nothing to do, such as `float()`.
-    VIEW = "view"
-    PIECE = "piece"  # One of several outputs of split, chunk or unbind.
-    PASSED = "passed"  # Passed through a backward hook or a custom Function.
-    DETACHED = "detached"
-    DATA = "data"  # Detached, and writes to it go unseen by autograd.
 
 
 @dataclass(frozen=True)

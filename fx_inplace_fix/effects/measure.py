@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..compat import torch_private as private
+from ..ir.trace import Alias
 from .calls import tensors_in
-from .facts import RESULT, Alias, Effects
+from .facts import RESULT, Effects
 
 
 @dataclass(frozen=True, eq=False)

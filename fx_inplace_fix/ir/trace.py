@@ -1,31 +1,54 @@
-"""What a trace consists of: the tensors, and the ops that make, save and write them."""
+"""What a trace consists of: the tensors, and the ops that make, save and write them.
+
+A symbolic trace and a recorded run both give one. For `y = x.exp(); y += 1` it holds two ops:
+
+    exp    operands [x]    results [y0]    saves [y0]
+    add_   operands [y0]   results [y1]    writes [y0]      (y1 is y0, by Alias.SAME)
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import Enum, StrEnum
+from types import CodeType
 from typing import Any
 
-from torch import fx, nn
+from torch import nn
 
-from ..capture.symbolic.preconditions import Location, Preconditions
-from ..effects.facts import Alias
 from .hazard import Obstacle
-from .site import Instruction, Place, place_of, spot
+from .site import Instruction, Place
+
+# Stands among an op's arguments for a Python value that the trace does not know, such as a size.
+UNKNOWN = object()
 
 
-class Untraceable(BaseException):
-    """Stops a trace. It is no `Exception`, so that the model's own `except` cannot swallow it."""
+@dataclass(frozen=True)
+class Site:
+    """Where an op is called from. It outlives the call, and is the same in the next one."""
 
-    def __init__(self, reason: str, place: Place | None = None) -> None:
-        self.reason, self.place, self.spot = reason, place, spot()
+    code: CodeType | None
+    """The innermost code outside torch. None in a model that is torch's own code throughout."""
+    offset: int
+    """The calling instruction in `code`."""
+    module: str = ""
+    """The path of the innermost module that is running. For a layer, it is the layer's own."""
 
-    @property
-    def obstacle(self) -> Obstacle:
-        return Obstacle(self.reason, self.place or place_of(self.spot))
+
+class Alias(StrEnum):
+    """How a result shares memory with an operand."""
+
+    SAME = "same"  # The operand itself, handed back by an in-place op.
+    ITSELF = "itself"  # The operand, from an op that had nothing to do, such as `float()`.
+    VIEW = "view"
+    PIECE = "piece"  # One of several outputs of split, chunk or unbind.
+    PASSED = "passed"  # Passed through a backward hook or a custom Function.
+    DETACHED = "detached"
+    DATA = "data"  # Detached, and writes to it go unseen by autograd.
 
 
 class Origin(Enum):
+    """Who made a tensor: the traced code, its caller, or the model beforehand."""
+
     LOCAL = "local"
     INPUT = "input"
     PARAMETER = "parameter"
@@ -37,13 +60,15 @@ class Value:
     """One tensor, between the op that makes it and the next in-place op on it."""
 
     name: str
-    node: fx.Node | None = None
     origin: Origin = Origin.LOCAL
     op: OpRecord | None = None
     alias: Alias | None = None
     sources: tuple[Value, ...] = ()
     """The values that this one may share memory with."""
+    position: tuple[int, ...] = ()
+    """The indices that pick it from its op's result: (1, 0) for `h` in `out, (h, c) = lstm(x)`."""
     piece: int | None = None
+    """Which output of a split it is."""
     nbytes: int | None = None
     leaf: bool = False
     tracked: bool = False
@@ -56,6 +81,7 @@ class Value:
     """The value that this one is a differentiable view of, or else itself."""
     hidden: bool = field(init=False)
     """Whether it was reached through `.data`, so that autograd misses writes to it."""
+    node: Any = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         source = self.sources[0] if self.sources else None
@@ -99,14 +125,22 @@ class OpRecord:
     """One call of an op, a layer or a custom Function."""
 
     index: int
-    node: fx.Node
     callee: Any
+    """A function, a method of `Tensor`, a stock layer, or a stand-in for a Function's `apply`."""
     name: str
+    args: tuple[Any, ...]
+    """As the callee got them, with a `Value` for each tensor. A method's first is its tensor."""
+    kwargs: dict[str, Any]
+    site: Site
     place: Place | None
     write_place: Place | None
     """Differs from `place` for a custom Function, which writes inside its own forward."""
     grad_enabled: bool
     operands: list[Value]
+    is_method: bool = False
+    """Whether it is a method of `Tensor`: `x.add(y)` and `x + y`, but not `x[i]` or `x.T`."""
+    autocast: bool = False
+    """Whether it ran under autocast, where a twin may give another dtype."""
     fixed: list[Value] = field(default_factory=list)
     """The operands that are not arguments, such as a layer's weight, and cannot be swapped."""
     differentiable: list[Value] = field(default_factory=list)
@@ -117,13 +151,22 @@ class OpRecord:
     statistics: list[Value] = field(default_factory=list)
     """Operands that it updates unseen by autograd. It saves them, but backward never reads them."""
     out: Value | None = None
+    """The tensor that it got as `out=`."""
     has_twin: bool = False
+    """Whether its out-of-place form gives the same values."""
     hooked: bool = False
+    """Whether it is a layer with backward hooks, which hand it a view and return one."""
     resizes_out: bool = False
     variables: list[Variable] = field(default_factory=list)
+    """For a write, the Python variables that hold tensors while it runs."""
     passage: Passage | None = None
     saves_last: bool = False
     """A custom Function saves its operands as they are after its own writes."""
+    node: Any = field(default=None, init=False)
+
+    @property
+    def is_layer(self) -> bool:
+        return isinstance(self.callee, nn.Module)
 
     @property
     def records_writes(self) -> bool:
@@ -135,24 +178,26 @@ class OpRecord:
         return self.grad_enabled and (hands_back or not self.results)
 
     def __repr__(self) -> str:
-        return f"OpRecord({self.node.name})"
+        return f"OpRecord({self.index}: {self.name})"
 
 
 @dataclass(eq=False)
 class Trace:
-    graph: fx.Graph
+    """The ops of one call or training step, in the order in which they ran."""
+
     ops: list[OpRecord]
     inputs: list[Value]
     outputs: list[Value]
-    """Every value that outlives the call."""
-    preconditions: Preconditions
-    extras: nn.Module
-    """Holds what the graph uses and the model does not own."""
-    locations: dict[Value, Location] = field(default_factory=dict)
-    """Where the model keeps each of its tensors that the trace used."""
+    """Every value that outlives the trace."""
+    models: list[nn.Module] = field(default_factory=list)
+    """The outermost modules that were called. Sites give paths from these."""
+    shape_specialized: bool = False
+    """Whether it saw real shapes and dtypes. If not, it holds for any, and assumes the worst."""
     not_tensors: set[tuple[str, str, str]] = field(default_factory=set)
     """The variables whose `+=` may also meet a list or an array: file, function and name."""
     obstacle: Obstacle | None = None
-    """Set if the graph must not stand in for the forward. It may still serve the report."""
+    """Why the trace stopped early, or why no graph of it may stand in for the forward."""
     complete: bool = True
+    """False if it stopped early, so that the rest of the code may read anything."""
     error: Exception | None = None
+    """What the traced code raised, if that is why it stopped."""

@@ -51,23 +51,24 @@ def _same_write(a: Hazard, b: Hazard) -> bool:
 
 def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
     start = finding.save.value if isinstance(finding, Conflict) else finding.blocker
-    aliases = [value.node for value in _chain(analysis, start, finding.target) if value.node]
-    roles = dict.fromkeys((node.name for node in aliases), "alias")
+    nodes = analysis.trace.nodes
+    chain = _chain(analysis, start, finding.target)
+    roles = dict.fromkeys((nodes[value].name for value in chain if value in nodes), "alias")
     if isinstance(finding, Conflict):
-        roles[finding.save.op.node.name] = "saver"
+        roles[nodes[finding.save.op].name] = "saver"
     elif start.op is not None:
-        roles.setdefault(start.op.node.name, "alias")
-    roles[finding.writer.node.name] = "write"
+        roles.setdefault(nodes[start.op].name, "alias")
+    roles[nodes[finding.writer].name] = "write"
 
     old = {node.name: node for node in analysis.trace.graph.nodes}
     shown = set(roles)
     for name, role in roles.items():
         shown.update(node.name for node in old[name].all_input_nodes[:3] if role != "alias")
-    shown.update(node.name for node in list(finding.writer.node.users)[:2])
+    shown.update(node.name for node in list(nodes[finding.writer].users)[:2])
     before = _drawing(old, old, shown, roles)
     if isinstance(finding, Conflict):
         label = "overwrites in the next call" if finding.next_call else "overwrites what it saved"
-        before.add_edge(finding.writer.node.name, finding.save.op.node.name, clash=label)
+        before.add_edge(nodes[finding.writer].name, nodes[finding.save.op].name, clash=label)
     if finding in analysis.plan.unrepaired:
         return Pictures(before, None)
 

@@ -10,6 +10,7 @@ from torch import fx, nn
 from ...analysis.planner import Plan
 from ...capture.symbolic.proxies import add_extra
 from ...capture.symbolic.recorder import add_call
+from ...capture.symbolic.result import SymbolicTrace
 from ...effects.calls import out_of_place
 from ...ir.plan import (
     DIM_POSITION,
@@ -21,16 +22,16 @@ from ...ir.plan import (
     SeparateViews,
     WriteViaCopy,
 )
-from ...ir.trace import OpRecord, Trace, Value
+from ...ir.trace import OpRecord, Value
 from . import ops
 
 
-def rewrite(trace: Trace, plan: Plan) -> fx.Graph:
+def rewrite(trace: SymbolicTrace, plan: Plan) -> fx.Graph:
     return _Rewriter(trace, plan).run()
 
 
 class _Rewriter:
-    def __init__(self, trace: Trace, plan: Plan) -> None:
+    def __init__(self, trace: SymbolicTrace, plan: Plan) -> None:
         self.trace, self.graph = trace, fx.Graph()
         self.copied = {repair.value for repair in plan.repairs if isinstance(repair, CopyResult)}
         self.repairs: dict[OpRecord, list[Repair]] = defaultdict(list)
@@ -87,7 +88,7 @@ class _Rewriter:
         return self._helper(function, (node,), f"{node.name.rstrip('_')}_copy")
 
     def _repair(self, op: OpRecord) -> fx.Node:
-        node, repairs = op.node, {type(repair): repair for repair in self.repairs[op]}
+        node, repairs = self.trace.nodes[op], {type(repair): repair for repair in self.repairs[op]}
         # The repaired call keeps the old name, so that the diff shows nothing else.
         name, inner_name = node.name, f"{node.name.rstrip('_')}_new"
         operands = {arg.meta.get("value"): self._current(arg) for arg in node.all_input_nodes}
@@ -111,7 +112,7 @@ class _Rewriter:
 
         ((target, old),) = written.items()
         if OutOfPlace in repairs and op.has_twin:
-            is_activation = op.node.op == "call_module" or "inplace" in kwargs
+            is_activation = op.is_layer or "inplace" in kwargs
             if is_activation and (not target.identity.sources or op.hooked):
                 result = self._twin(op, args, kwargs, name)
             else:
@@ -127,7 +128,7 @@ class _Rewriter:
             return self._emit(node, *arguments, name)
         result = self._emit(node, *arguments, inner_name)
         written_back = self.graph.create_node("call_method", "copy_", (old, copy), name=name)
-        if op.results[0].node is node:
+        if not op.results[0].position:
             return written_back
         # A Function with several outputs hands back the written tensor among them.
         return self._helper(ops.swapped, (result, copy, written_back), f"{inner_name}s")

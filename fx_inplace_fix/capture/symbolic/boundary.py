@@ -14,9 +14,10 @@ from torch import Tensor, fx
 
 from ...effects.calls import rebuild_sequence, tensors_in
 from ...effects.tensors import exact_copy, is_ordinary, is_parameter
-from ...ir.trace import Origin, Untraceable, Value
+from ...ir.trace import Origin, Value
 from .proxies import Example
 from .recorder import Recorder
+from .result import Untraceable
 from .signature import CONSTANTS, Call, Signature, is_plain_sequence
 from .symbols import Symbol
 
@@ -71,14 +72,13 @@ class Inputs:
             raise Untraceable(f"the argument `{name}` is a sparse, nested or subclassed tensor")
         value = Value(
             f"argument {name}",
-            node,
             Origin.INPUT,
             nbytes=tensor.nbytes if shape_specialized and tensor.layout is torch.strided else None,
             leaf=shape_specialized and tensor.requires_grad and tensor.is_leaf,
             tracked=tensor.requires_grad or not shape_specialized,
             is_parameter=is_parameter(tensor),
         )
-        node.meta["value"] = value
+        self.recorder.proxies.bind(value, node)
         self.values.append(value)
         return self.recorder.proxies.new(
             value, Example(exact_copy(tensor) if shape_specialized else None)

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, fx
 
 from ...effects.calls import tensors_in
-from ...effects.facts import Alias
-from ...ir.trace import OpRecord, Origin, Untraceable, Value
+from ...ir.trace import Alias, OpRecord, Origin, Value
 from .outcome import result_name, written_in_place
 from .proxies import Example
 from .recorder import Recorder
+from .result import Untraceable
 from .variables import variables_now
 from .watch import paused
 
@@ -76,8 +76,7 @@ def record_function(recorder: Recorder, function: Any, args: tuple[Any, ...]) ->
         del recorder.ops[first:]
         _erase_after(recorder.graph, last_node)
         target = _node_target(function)
-        operands = [proxies[tensor].value for tensor in tensors_in(args)]
-        op = recorder.add_op(target, recorder.graph.call_function(target, arguments), operands)
+        op = recorder.add_op(target, recorder.graph.call_function(target, arguments), args, {})
         op.differentiable = [proxies[a].value for a, n in zip(args, context.needs_input_grad) if n]
         op.saves_last, op.variables = True, variables_now(proxies)
         return _Summary(recorder, op, inner, context).proxies(output, args)
@@ -120,13 +119,14 @@ class _Summary:
         op.operands += op.fixed
 
     def proxies(self, output: Any, args: tuple[Any, ...]) -> Any:
+        whole = self.recorder.proxies.nodes[self.op]
         if not isinstance(output, tuple):
-            return self._proxy(output, self.op.node, args)
-        nodes = (
-            self.recorder.graph.call_function(operator.getitem, (self.op.node, position))
-            for position in range(len(output))
+            return self._proxy(output, whole, (), args)
+        graph = self.recorder.graph
+        return tuple(
+            self._proxy(item, graph.call_function(operator.getitem, (whole, i)), (i,), args)
+            for i, item in enumerate(output)
         )
-        return tuple(self._proxy(item, node, args) for item, node in zip(output, nodes))
 
     def _source(self, value: Value) -> Value:
         """The value outside that `value` aliases, or else the one inside that owns its memory."""
@@ -134,7 +134,9 @@ class _Summary:
             value = value.sources[0]
         return value
 
-    def _proxy(self, item: Any, node: fx.Node, args: tuple[Any, ...]) -> Any:
+    def _proxy(
+        self, item: Any, node: fx.Node, position: tuple[int, ...], args: tuple[Any, ...]
+    ) -> Any:
         if item is None:
             return None
         if not isinstance(item, Tensor):
@@ -148,7 +150,6 @@ class _Summary:
             outside = source.op not in self.inner
             value = Value(
                 result_name(self.op),
-                node,
                 Origin.LOCAL,
                 self.op,
                 Alias.PASSED if outside or made.value.identity.alias is Alias.VIEW else None,
@@ -156,7 +157,8 @@ class _Summary:
                 nbytes=made.value.nbytes,
             )
             proxy = proxies.new(value, Example(proxies.example_of(made), made.example.dynamic))
-        node.meta["value"] = value
+        value.position = position
+        proxies.bind(value, node)
         if self.op.differentiable and made.value.identity not in self.constant:
             value.tracked = value.identity.tracked = value.base.tracked = True
         self.op.results.append(value)

@@ -13,12 +13,12 @@ from torch.utils.hooks import BackwardHook
 
 from ...compat import torch_private as private
 from ...effects import calls, table
-from ...effects.facts import Alias
 from ...ir.site import Owner, here, owner_of
-from ...ir.trace import OpRecord, Passage, Untraceable, Value
+from ...ir.trace import Alias, OpRecord, Passage, Value
 from .preconditions import Preconditions
 from .proxies import Example
 from .recorder import Recorder
+from .result import Untraceable
 from .watch import paused
 
 
@@ -48,9 +48,14 @@ class Modules:
                     self._note_passage(self.recorder.ops[first:], args, output)
             return output
 
-        if not self.recorder.lenient:
-            return inner(*args, **kwargs)
-        return _with_forward_hooks(proceed, module, inner, args, kwargs)
+        running = self.recorder.running
+        running.append(self.proxies.paths.get(id(module), type(module).__name__))
+        try:
+            if not self.recorder.lenient:
+                return inner(*args, **kwargs)
+            return _with_forward_hooks(proceed, module, inner, args, kwargs)
+        finally:
+            running.pop()
 
     def _admit(self, module: nn.Module) -> tuple[bool, bool]:
         """Whether `module` is a stock layer, and whether it has backward hooks."""
@@ -92,7 +97,7 @@ class Modules:
             was_same, value.alias = value.alias is Alias.SAME, Alias.PASSED
             value.__post_init__()
             if was_same:
-                value.name = f"output of {op.node.target}"
+                value.name = f"output of {op.site.module}"
                 return self.proxies.new(value, self.proxies[result].example)
         return result
 
@@ -115,9 +120,8 @@ class Modules:
     def _pass_through(self, hooks: Any, method: str, items: Any, name: str) -> tuple[Any, ...]:
         graph = self.recorder.graph
         node = graph.call_method(method, (hooks, self.recorder.argument(tuple(items))))
-        operands = [self.proxies[tensor].value for tensor in calls.tensors_in(items)]
-        op = self.recorder.add_op(getattr(BackwardHook, method), node, operands)
-        op.differentiable = [value for value in operands if value.requires_grad]
+        op = self.recorder.add_op(getattr(BackwardHook, method), node, items, {})
+        op.differentiable = [value for value in op.operands if value.requires_grad]
 
         def passed(position: int, item: Any) -> Any:
             if not isinstance(item, Tensor):
@@ -125,13 +129,13 @@ class Modules:
             traced = self.proxies[item]
             value = Value(
                 name,
-                graph.call_function(operator.getitem, (node, position)),
                 op=op,
+                position=(position,),
                 alias=Alias.PASSED if op.differentiable else Alias.ITSELF,
                 sources=(traced.value,),
                 nbytes=traced.value.nbytes,
             )
-            value.node.meta["value"] = value  # type: ignore[union-attr]
+            self.proxies.bind(value, graph.call_function(operator.getitem, (node, position)))
             op.results.append(value)
             example = Example(self.proxies.example_of(traced), traced.example.dynamic)
             return self.proxies.new(value, example)

@@ -9,10 +9,11 @@ from torch import Tensor
 from ...compat import torch_private as private
 from ...effects import calls
 from ...effects.writes import MAKES_LEAF, is_collective
-from ...ir.trace import Origin, Untraceable, Value
+from ...ir.trace import Origin, Value
 from .outcome import written_in_place
 from .preconditions import Preconditions
 from .recorder import Recorder
+from .result import Untraceable
 from .symbols import Symbol
 
 _SHAPE = frozenset(
@@ -126,12 +127,12 @@ class Ops:
                 return tensor
             raise Untraceable("it changes `requires_grad` of a tensor that it did not make")
         node = self.proxies.graph.call_method("requires_grad_", (self.proxies.node_of(tensor),))
-        op = self.recorder.add_op(Tensor.requires_grad_, node, [value])
-        proxy, node.meta["value"] = written_in_place(self.proxies, tensor, op, node)
-        op.results.append(node.meta["value"])
+        op = self.recorder.add_op(Tensor.requires_grad_, node, (tensor,), {})
+        proxy, leaf = written_in_place(self.proxies, tensor, op, node)
+        op.results.append(leaf)
         op.differentiable = [value] if value.requires_grad else []
         # Without examples, a tensor that may require grad may also be one that does not.
-        op.results[0].leaf = not (value.requires_grad and self.recorder.shape_specialized)
+        leaf.leaf = not (value.requires_grad and self.recorder.shape_specialized)
         value.identity.tracked = True
         return proxy
 

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, fx
 
 from ...effects.calls import rebuild_sequence
-from ...effects.facts import RESULT, Alias, Effects, covers
+from ...effects.facts import RESULT, Effects, covers
 from ...effects.writes import changes_shape
-from ...ir.trace import OpRecord, Origin, Untraceable, Value
+from ...ir.trace import Alias, OpRecord, Origin, Value
 from .proxies import Example, Proxies, Traced
+from .result import Untraceable
 from .symbols import Pieces
 
 Operands = list[tuple[str, Traced]]
@@ -27,6 +28,7 @@ class Outcome:
     ) -> None:
         self.proxies, self.op, self.effects = proxies, op, effects
         self.operands, self.dynamic = operands, dynamic
+        self.node = proxies.nodes[op]
         needs = {s for s, t in operands if t.value.requires_grad} if op.grad_enabled else set()
         self.saved = {slot for slot, need in effects.saves if need in needs}
         self.recorded = {result for result, slot in effects.gradients if slot in needs}
@@ -47,8 +49,8 @@ class Outcome:
                 target.identity.tracked = target.base.tracked = True
             return None
         if "*" in self.effects.returns and (result == "*" or self.dynamic):
-            return Pieces(self.op.node, lambda i: self._piece(result, i))
-        return self._build(result, self.op.node, RESULT, None)
+            return Pieces(self.node, lambda i: self._piece(result, i))
+        return self._build(result, self.node, RESULT, ())
 
     def into(self, out: Tensor, result: Any) -> Tensor:
         target = self.proxies[out]
@@ -61,16 +63,16 @@ class Outcome:
         target.example.dynamic |= self.dynamic or (self.op.resizes_out and target.real is not None)
         target.example.tensor = result.detach() if isinstance(result, Tensor) else None
         self.saved = {slot for slot in self.saved if not slot.startswith(RESULT)}
-        return self._same(out, self.op.node, RESULT)
+        return self._same(out, self.node, RESULT)
 
     def _values(self, slots: Any) -> list[Value]:
         return list(dict.fromkeys(t.value for slot, t in self.operands if slot in slots))
 
     def _piece(self, result: Any, index: int) -> Tensor:
-        node = self.proxies.graph.call_function(operator.getitem, (self.op.node, index))
-        return self._build(TENSOR if result == "*" else result[index], node, RESULT, index)
+        node = self.proxies.graph.call_function(operator.getitem, (self.node, index))
+        return self._build(TENSOR if result == "*" else result[index], node, RESULT, (index,))
 
-    def _build(self, item: Any, node: fx.Node, slot: str, position: int | None) -> Any:
+    def _build(self, item: Any, node: fx.Node, slot: str, position: tuple[int, ...]) -> Any:
         if item is TENSOR or isinstance(item, Tensor):
             return self._tensor(item, node, slot, position)
         if isinstance(item, list | tuple):
@@ -79,7 +81,7 @@ class Outcome:
                     part,
                     self.proxies.graph.call_function(operator.getitem, (node, i)),
                     f"{RESULT}{i}" if slot == RESULT else slot,
-                    i,
+                    (*position, i),
                 )
                 for i, part in enumerate(item)
             ]
@@ -88,7 +90,7 @@ class Outcome:
             return item
         raise Untraceable(f"`{self.op.name}` gives a Python value that may depend on data")
 
-    def _tensor(self, item: Any, node: fx.Node, slot: str, position: int | None) -> Tensor:
+    def _tensor(self, item: Any, node: fx.Node, slot: str, position: tuple[int, ...]) -> Tensor:
         aliases = [(s, kind) for result, s, kind in self.effects.aliases if covers(result, slot)]
         shared = [(t, kind) for s, kind in aliases for name, t in self.operands if name == s]
         alias = min((Alias(kind) for _, kind in shared), key=_STRICTEST.index, default=None)
@@ -101,13 +103,14 @@ class Outcome:
         example = item.detach() if isinstance(item, Tensor) else None
         value = Value(
             result_name(self.op),
-            node,
             op=self.op,
             alias=alias,
             sources=tuple(dict.fromkeys(traced.value for traced, _ in shared)),
-            piece=position if alias is Alias.PIECE else None,
+            position=position,
+            piece=position[-1] if position and alias is Alias.PIECE else None,
             nbytes=_size_of(example) if self.proxies.shape_specialized else None,
         )
+        proxies.bind(value, node)
         self._register(value, slot)
         return proxies.new(value, Example(example, self.dynamic))
 
@@ -119,8 +122,6 @@ class Outcome:
         return proxy
 
     def _register(self, value: Value, slot: str) -> None:
-        assert value.node is not None
-        value.node.meta["value"] = value
         value.tracked = any(covers(result, slot) for result in self.recorded)
         self.op.results.append(value)
         if any(covers(saved, slot) for saved in self.saved):
@@ -133,15 +134,16 @@ def written_in_place(
     """What an in-place op returns. A new proxy shows whether code goes on with the old name."""
     target = proxies[argument]
     old = target.value
-    value = Value(old.name, node, op=op, alias=Alias.SAME, sources=(old,), nbytes=old.nbytes)
+    value = Value(old.name, op=op, alias=Alias.SAME, sources=(old,), nbytes=old.nbytes)
+    proxies.bind(value, node)
     if old.identity.origin is not Origin.LOCAL:
         return argument, value  # So that `self.steps += 1` stores what was there.
     return proxies.new(value, target.example), value
 
 
 def result_name(op: OpRecord) -> str:
-    if op.node.op == "call_module":
-        return f"output of {op.node.target}"
+    if op.is_layer:
+        return f"output of {op.site.module}"
     return f"result of {op.name}"
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from ...compat.torch_private import TENSOR_TABLES
-from ...effects.facts import Alias
 from ...effects.tensors import exact_copy, is_parameter, storage_of
-from ...ir.trace import Origin, Untraceable, Value
+from ...ir.trace import Alias, OpRecord, Origin, Value
 from .preconditions import Location, Preconditions
+from .result import Untraceable
 from .state_tracker import StateTracker
 
 EXTRAS = "fx_extras"
@@ -74,6 +74,7 @@ class Proxies:
         self.existing: dict[int, Traced] = {}
         self.memories: dict[Any, Value] = {}
         self.consumed: set[Traced] = set()
+        self.nodes: dict[Value | OpRecord, fx.Node] = {}
         self.made: list[weakref.ref[Tensor]] = []
 
     def new(self, value: Value, example: Example) -> Tensor:
@@ -120,10 +121,13 @@ class Proxies:
 
     def node_of(self, tensor: Tensor) -> fx.Node:
         value = self[tensor].value
-        if value.node is None:
-            value.node = self.graph.create_node("get_attr", self._target_of(tensor))
-            value.node.meta["value"] = value
-        return value.node
+        if value not in self.nodes:
+            self.bind(value, self.graph.create_node("get_attr", self._target_of(tensor)))
+        return self.nodes[value]
+
+    def bind(self, value: Value, node: fx.Node) -> None:
+        """Makes `node` the graph's name for `value`."""
+        self.nodes[value], node.meta["value"] = node, value
 
     def path_of(self, module: nn.Module) -> str:
         if id(module) not in self.paths:

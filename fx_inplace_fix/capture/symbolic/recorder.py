@@ -10,14 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from ...compat.tracing import any_autocast
 from ...effects import calls, table
 from ...effects.facts import Effects
 from ...effects.layers import stand_in
 from ...effects.measure import Sample, measure
-from ...ir.site import here
-from ...ir.trace import OpRecord, Untraceable, Value
+from ...ir.site import place_of, spot
+from ...ir.trace import UNKNOWN, OpRecord, Site
 from .outcome import TENSOR, Operands, Outcome
 from .proxies import Proxies, Traced
+from .result import Untraceable
 from .signature import CONSTANTS
 from .symbols import COMPARISONS, Pieces, Symbol
 from .variables import variables_now
@@ -32,6 +34,8 @@ class Recorder:
         self.shape_specialized, self.lenient = proxies.shape_specialized, proxies.lenient
         self.ops: list[OpRecord] = []
         self.depends_on_layouts = self.shape_specialized
+        self.running = [""]
+        """The paths of the modules that are running, innermost last."""
         self.executed_layers: list[nn.Module] = []
         self.hides_singleton = False
         """Whether a symbol may stand for a bool or a dtype, which code compares with `is`."""
@@ -58,7 +62,8 @@ class Recorder:
 
         if any(sum(slot == written for slot, _ in operands) > 1 for written in effects.writes):
             raise Untraceable("it writes a list of tensors in one call")
-        op = self.add_op(callee, self._node(callee, args, kwargs), [t.value for _, t in operands])
+        op = self.add_op(callee, self._node(callee, args, kwargs), args, kwargs)
+        op.operands = [traced.value for _, traced in operands]
         op.fixed = [self.proxies[tensor].value for tensor in state.values()]
         op.has_twin = has_twin
         dynamic = self._has_dynamic_shape(callee, (args, given), operands, known)
@@ -69,14 +74,30 @@ class Recorder:
             return outcome.into(out, result)
         return outcome.returned(result, [*calls.tensors_in([args, given])])
 
-    def add_op(self, callee: Any, node: fx.Node, operands: list[Value]) -> OpRecord:
+    def add_op(
+        self, callee: Any, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> OpRecord:
+        """Starts the record of the call that `node` makes. The caller fills in its effects."""
         if len(self.ops) >= MAX_OPS:
             raise Untraceable(f"its graph would have over {MAX_OPS:,} ops")
         name = type(callee).__name__ if isinstance(callee, nn.Module) else calls.short_name(callee)
-        place = here()
+        taken = spot()
+        place, (code, offset) = place_of(taken), taken[0] or (None, 0)
         op = OpRecord(
-            len(self.ops), node, callee, name, place, place, torch.is_grad_enabled(), operands
+            len(self.ops),
+            callee,
+            name,
+            calls.map_leaves(self._leaf_value, tuple(args)),
+            calls.map_leaves(self._leaf_value, kwargs),
+            site=Site(code, offset, self.running[-1]),
+            place=place,
+            write_place=place,
+            grad_enabled=torch.is_grad_enabled(),
+            operands=[self.proxies[tensor].value for tensor in calls.tensors_in((args, kwargs))],
+            is_method=calls.is_method(callee),
+            autocast=any_autocast(),
         )
+        self.proxies.nodes[op] = node
         node.meta["op"] = op
         self.ops.append(op)
         return op
@@ -101,6 +122,11 @@ class Recorder:
             return leaf.example if isinstance(leaf, Symbol) else leaf
 
         return calls.map_leaves(example, value)
+
+    def _leaf_value(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return self.proxies[leaf].value
+        return UNKNOWN if isinstance(leaf, Symbol) else leaf
 
     def _leaf_argument(self, leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
@@ -224,13 +250,12 @@ def add_call(
     graph: fx.Graph, function: Any, args: Any, kwargs: dict[str, Any], label: str | None = None
 ) -> fx.Node:
     """Adds the node that fx itself would use for this function, method or attribute."""
-    is_method = calls.name_of(function).startswith("Tensor.")
     name = calls.short_name(function)
     if calls.is_attribute(function):
         return graph.create_node("call_function", getattr, (args[0], name), name=name.lower())
     if name in ("__getitem__", "__setitem__"):
         return graph.call_function(getattr(operator, name), args)
-    if is_method:
+    if calls.is_method(function):
         return graph.create_node("call_method", name, args, kwargs, label)
     return graph.create_node("call_function", function, args, kwargs, label)
 

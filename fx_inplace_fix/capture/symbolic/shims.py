@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from ...compat.patches import Handler, Interception
-from ...ir.trace import Untraceable
 from .proxies import is_proxy, may_be_parameter
+from .result import Untraceable
 from .state_tracker import StateTracker
 from .symbols import Symbol
 from .watch import paused

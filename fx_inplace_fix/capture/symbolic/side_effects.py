@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ...compat.torch_private import torch_function_off
 from ...ir.site import Owner, Place, is_ours, owner_of, path_in_torch, place_at, place_of, spot
-from ...ir.trace import Untraceable
 from .allowed import is_pure_builtin, is_trusted
 from .proxies import is_proxy
+from .result import Untraceable
 from .state_tracker import StateTracker
 from .watch import Watch
 

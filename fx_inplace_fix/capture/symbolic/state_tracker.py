@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from ...compat.torch_private import CHILDREN, TENSOR_TABLES
 from ...ir.site import Instruction, Place, place_at
-from ...ir.trace import Untraceable
 from ..state import Saved
 from .allowed import is_pure_builtin
 from .kinds import (
@@ -31,6 +30,7 @@ from .kinds import (
     may_be_added_to_torch,
 )
 from .preconditions import Location, Preconditions
+from .result import Untraceable
 
 MAX_ITEMS = 2000  # Checking a larger container before each call would cost more than the guard.
 

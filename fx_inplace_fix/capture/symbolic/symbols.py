@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
-from ...ir.trace import Untraceable
+from .result import Untraceable
 from .watch import paused
 
 Record = Callable[[Any, tuple[Any, ...], str], "Symbol"]

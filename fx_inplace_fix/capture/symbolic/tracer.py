@@ -18,7 +18,6 @@ from ...compat import patches
 from ...compat import torch_private as private
 from ...ir.hazard import Obstacle
 from ...ir.site import call_model, place_of, spot
-from ...ir.trace import Trace, Untraceable
 from ..sandbox import same_random_stream
 from .boundary import Inputs, add_output
 from .functions import record_function
@@ -28,6 +27,7 @@ from .preconditions import Preconditions
 from .proxies import Proxies, has_attributes
 from .recorder import Recorder
 from .regions import AUTOCAST_ENTER, AUTOCAST_EXIT, Regions
+from .result import SymbolicTrace, Untraceable
 from .shims import FUNCTION_SHIMS, builtin_shims
 from .side_effects import SideEffectCheck
 from .signature import Call, Signature
@@ -43,7 +43,7 @@ def trace(
     *,
     shape_specialized: bool,
     lenient: bool = False,
-) -> Trace:
+) -> SymbolicTrace:
     """Traces `forward(*call.args, **call.kwargs)`, and leaves no mark on the model.
 
     With `shape_specialized`, the tensors in `call` are real examples. Else only their places count.
@@ -89,11 +89,19 @@ class Tracer(TorchFunctionMode):
         self.regions = Regions(self.proxies.graph)
         self.ops = Ops(self.recorder, self.preconditions)
 
-    def run(self, model: nn.Module, forward: Callable[..., Any], call: Call) -> Trace:
-        result = Trace(
-            self.proxies.graph, self.recorder.ops, [], [], self.preconditions, self.proxies.extras
+    def run(self, model: nn.Module, forward: Callable[..., Any], call: Call) -> SymbolicTrace:
+        result = SymbolicTrace(
+            self.recorder.ops,
+            inputs=[],
+            outputs=[],
+            models=[model],
+            shape_specialized=self.proxies.shape_specialized,
+            not_tensors=self.watch.not_tensors,
+            graph=self.proxies.graph,
+            nodes=self.proxies.nodes,
+            preconditions=self.preconditions,
+            extras=self.proxies.extras,
         )
-        result.not_tensors = self.watch.not_tensors
         try:
             signature = Signature(forward)
             inputs = Inputs(self.recorder, signature, call)
@@ -118,6 +126,8 @@ class Tracer(TorchFunctionMode):
             result.error = error.with_traceback(None)
         finally:
             changed = self.tracker.undo()
+        for record, node in result.nodes.items():
+            record.node = node
         if changed is not None:
             place = (
                 self.side_effects.mutation
@@ -153,7 +163,7 @@ class Tracer(TorchFunctionMode):
         ):
             return call_model(forward, *inputs.args, **inputs.kwargs)
 
-    def _conclude(self, result: Trace) -> Obstacle | None:
+    def _conclude(self, result: SymbolicTrace) -> Obstacle | None:
         """Adds the preconditions that only the whole trace reveals."""
         if self.lenient:
             return Obstacle("this is the record of one run")
