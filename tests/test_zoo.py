@@ -73,7 +73,7 @@ def test_the_bare_graph_trains(pattern):
     [
         (xnor, Cause.INPLACE_OP, "result of norm in fc", "out of place"),
         (inception, Cause.LOSS, "output of classifier.1", "before the loss writes"),
-        (srgan, Cause.OPTIMIZER_STEP, "critic.2.weight", "Step after both backward passes"),
+        (srgan, Cause.OPTIMIZER_STEP, "critic.2.weight", "inputs="),
         (feature_volume, Cause.CARRIED_GRAPH, "fusion.weight", "Detach the carried state"),
     ],
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Callable
@@ -35,6 +36,8 @@ class Place:
     """The line inside torch that the call led to, such as an optimizer's update."""
 
     def __str__(self) -> str:
+        if cell := cell_name(self.file):
+            return f"{cell}, line {self.line}"
         return f"{shown_path(self.file)}:{self.line}"
 
 
@@ -77,6 +80,15 @@ def path_in_torch(file: str) -> str:
 def shown_path(file: str) -> str:
     """`file`, relative to the working directory if it lies below it."""
     return file.removeprefix(os.getcwd() + os.sep)
+
+
+def cell_name(file: str) -> str | None:
+    """`Cell 7`, if `file` is the name under which a running IPython compiled that cell."""
+    ipython = sys.modules.get("IPython")
+    shell = getattr(ipython, "get_ipython", lambda: None)()
+    label = shell and shell.compile.format_code_name(file)  # Such as ("Cell", "In[7]").
+    number = label and re.search(r"\d+", label[1])
+    return f"Cell {number[0]}" if number else None
 
 
 def call_model(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

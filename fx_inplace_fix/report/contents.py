@@ -2,29 +2,98 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Literal
+from typing import Literal, Self
 
 from ..capture.symbolic.tracer import collection_paused
-from ..ir.hazard import Hazard, Obstacle
+from ..ir.hazard import Hazard, HazardLog, Obstacle, Unexamined
 from ..pipeline import Analysis
 from .graphs import graph_diff
 
+_NEEDS_EXAMPLES = Unexamined(
+    "the parts that cannot be traced", "Give example inputs (`--input`) to check the rest."
+)
 
-@dataclass(eq=False, repr=False)
+
 class Contents:
-    hazards: list[Hazard]
-    obstacles: dict[str, Obstacle | None] = field(default_factory=dict)
-    """For "train" and "eval" mode: why the model runs guarded, or None if it gets a graph."""
-    _graphs: list[Analysis] = field(default_factory=list)
-    _trace: Callable[[], list[Analysis]] = list
-    _built_in: str | None = None
-    """The file that builds the model, where the layers of a bare `Sequential` may be found."""
-    complete: bool = True
-    """False if a part of the model could not be looked at without example inputs."""
-    has_examples: bool = True
+    """The findings about one model, or about one block of training code.
+
+    A report on a `HazardLog` follows that log until `close`, so it can be read while its block
+    runs. From then on it is a value, as any other report is from the start.
+
+    Args:
+        hazards: The hazards, which are merged already, or the log that collects them.
+        obstacles: For "train" and "eval" mode, why the model runs guarded, or None.
+        graphs: The analyses that `make_autograd_safe` would take its graphs from.
+        traces: Gives the analyses that pictures and patches are made from, on first use.
+        built_in: The file that builds the model, where a bare `Sequential` may be found.
+        complete: False if a part could not be traced, and there were no examples to run it on.
+        has_examples: Whether the hazards were found with real inputs.
+        unexamined: Any other parts that were not examined.
+    """
+
+    def __init__(
+        self,
+        hazards: HazardLog | Sequence[Hazard],
+        obstacles: Mapping[str, Obstacle | None] | None = None,
+        graphs: Sequence[Analysis] = (),
+        traces: Callable[[], list[Analysis]] = list,
+        built_in: str | None = None,
+        complete: bool = True,
+        has_examples: bool = True,
+        unexamined: Iterable[Unexamined] = (),
+    ) -> None:
+        self._found = hazards
+        self._obstacles = dict(obstacles or {})
+        self._graphs = tuple(graphs)
+        self._traces = traces
+        self._built_in = built_in
+        self._has_examples = has_examples
+        self._unexamined = tuple(unexamined)
+        if not complete:
+            self._unexamined += (_NEEDS_EXAMPLES,)
+
+    def close(self) -> None:
+        """Ends the report's block. What the log is told later does not reach the report."""
+        self._unexamined = tuple(self.unexamined)
+        self._found = tuple(self.hazards)
+
+    def only(self, is_kept: Callable[[Hazard], bool]) -> Self:
+        """A closed copy of the report, with just the hazards for which `is_kept` is true."""
+        report = copy.copy(self)
+        report.close()
+        report._found = tuple(filter(is_kept, report.hazards))
+        return report
+
+    @property
+    def hazards(self) -> list[Hazard]:
+        """One hazard for each mistake."""
+        if isinstance(self._found, HazardLog):
+            return self._found.hazards
+        return self._found if isinstance(self._found, list) else list(self._found)
+
+    @property
+    def unexamined(self) -> list[Unexamined]:
+        """The parts that may hold further hazards, each with what to run instead."""
+        logged = self._found.unexamined if isinstance(self._found, HazardLog) else []
+        return list(dict.fromkeys([*self._unexamined, *logged]))
+
+    @property
+    def complete(self) -> bool:
+        """Whether all the code was examined."""
+        return not self.unexamined
+
+    @property
+    def has_examples(self) -> bool:
+        """Whether the hazards were found with real inputs."""
+        return self._has_examples
+
+    @property
+    def obstacles(self) -> dict[str, Obstacle | None]:
+        """For "train" and "eval" mode: why the model runs guarded, or None if it gets a graph."""
+        return dict(self._obstacles)
 
     @property
     def obstacle(self) -> Obstacle | None:
@@ -54,4 +123,4 @@ class Contents:
     @cached_property
     def traces(self) -> list[Analysis]:
         """The traces that pictures and patches are made from."""
-        return self._trace()
+        return self._traces()

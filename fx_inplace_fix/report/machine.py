@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import json
+import os
+from pathlib import Path
 from typing import Any
 
 from ..ir.hazard import Hazard
 from ..ir.site import Place, shown_path
 from .contents import Contents
-from .text import character_column, headline
+from .text import character_column
+from .wording import headline, marks_of
 
 SCHEMA_VERSION = 1
 
 
 def as_json(report: Contents) -> str:
+    """The report as one document. New fields may be added within a schema version."""
     obstacle = report.obstacle
     document = {
         "schema_version": SCHEMA_VERSION,
@@ -21,11 +25,16 @@ def as_json(report: Contents) -> str:
         "tier": report.tier,
         "obstacle": obstacle and {"reason": obstacle.reason, "place": _place(obstacle.place)},
         "complete": report.complete,
+        "unexamined": [
+            {"what": part.what, "instead": part.instead, "place": _place(part.place)}
+            for part in report.unexamined
+        ],
     }
     return json.dumps(document, indent=2)
 
 
 def _hazard(hazard: Hazard) -> dict[str, Any]:
+    layer, carried = hazard.layer, hazard.carried
     return {
         "kind": hazard.kind,
         "cause": hazard.cause,
@@ -36,6 +45,11 @@ def _hazard(hazard: Hazard) -> dict[str, Any]:
         "saved_at": _place(hazard.saved_at),
         "writer": hazard.writer,
         "written_at": _place(hazard.written_at),
+        "possible": hazard.possible,
+        "layer": layer and {"path": layer.path, "made_at": _place(layer.made_at)},
+        "forward_at": _place(hazard.forward_at),
+        "backward_at": _place(hazard.backward_at),
+        "carried": carried and {"name": carried.name, "detach_at": _place(carried.detach_at)},
         "advice": hazard.advice,
     }
 
@@ -58,21 +72,43 @@ def _column(place: Place) -> int:
 
 
 def as_github(report: Contents) -> str:
-    return "\n".join(map(_annotation, report.hazards))
+    """One annotation for each hazard, and a warning for each part that was not examined."""
+    annotations = [_annotation(hazard) for hazard in report.hazards]
+    for part in report.unexamined:
+        annotations.append(_command("warning", part.place, "not examined", str(part)))
+    return "\n".join(annotations)
 
 
 def _annotation(hazard: Hazard) -> str:
-    place = hazard.written_at or hazard.saved_at
-    place = place and (place.caller or place)  # Only the repository's own files can be annotated.
+    lines = [headline(hazard), f"tensor: {hazard.tensor}"]
+    lines += [f"{mark.label.replace(' here', '')} at {mark.place}" for mark in marks_of(hazard)]
+    made_at = hazard.layer.made_at if hazard.layer else None
+    place = hazard.written_at or made_at or hazard.saved_at or hazard.backward_at
+    level = "warning" if hazard.possible else "error"
+    return _command(level, place, hazard.kind, "\n".join([*lines, hazard.advice]))
+
+
+def _command(level: str, place: Place | None, title: str, message: str) -> str:
     properties: dict[str, object] = {}
     if place is not None:
-        properties = {"file": shown_path(place.file), "line": place.line, "col": _column(place)}
-    properties["title"] = f"fx-inplace-fix ({hazard.kind})"
-    lines = [headline(hazard), f"tensor: {hazard.tensor}"]
-    lines += [f"saved at {hazard.saved_at}"] if hazard.saved_at else []
-    lines += [f"written at {hazard.written_at}"] if hazard.written_at else []
+        place = place.caller or place  # Only the repository's own files can be annotated.
+        properties = {"file": _from_root(place.file), "line": place.line, "col": _column(place)}
+    properties["title"] = f"fx-inplace-fix ({title})"
     listed = ",".join(f"{key}={_escaped(str(value), ':,')}" for key, value in properties.items())
-    return f"::error {listed}::{_escaped(chr(10).join([*lines, hazard.advice]))}"
+    return f"::{level} {listed}::{_escaped(message)}"
+
+
+def _from_root(file: str) -> str:
+    """GitHub reads a path from the repository's root, whichever folder the job runs in."""
+    path = Path(file).resolve()
+    roots = [folder for folder in path.parents if (folder / ".git").exists()]
+    if workspace := os.environ.get("GITHUB_WORKSPACE"):
+        # The workspace decides for a submodule, and where the checkout has no `.git`.
+        roots.insert(0, Path(workspace).resolve())
+    for root in roots:
+        if path.is_relative_to(root):
+            return path.relative_to(root).as_posix()
+    return shown_path(file)
 
 
 def _escaped(text: str, also: str = "") -> str:

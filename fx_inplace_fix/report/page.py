@@ -10,7 +10,8 @@ from rich.text import Text
 from ..ir.hazard import Hazard
 from .contents import Contents
 from .picture import as_svg, pictures_of
-from .text import diagnostic, summary
+from .text import MAX_WIDTH, diagnostic
+from .wording import summary
 
 MAX_PICTURES = 50
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "blue"}
@@ -33,7 +34,9 @@ def as_fragment(report: Contents) -> str:
     parts = [f"<h1>{title}</h1>", *(f"<p>{note}</p>" for note in notes)]
     for position, hazard in enumerate(report.hazards):
         pictures = _pictures(hazard, report) if position < MAX_PICTURES else ""
-        parts.append(f"<section><pre>{_styled(diagnostic(hazard))}</pre>{pictures}</section>")
+        parts.append(
+            f"<section><pre>{_styled(diagnostic(hazard, MAX_WIDTH))}</pre>{pictures}</section>"
+        )
     if diff := report.diff():
         lines = (_span(line, _DIFF_COLOURS.get(line[:1], "")) for line in diff.splitlines(True))
         parts.append(f"<h2>Graph diff</h2><section><pre>{''.join(lines)}</pre></section>")

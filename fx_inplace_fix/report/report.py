@@ -2,35 +2,49 @@
 
 from __future__ import annotations
 
-from functools import cached_property
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..capture.symbolic.tracer import collection_paused
+from ..ir.hazard import Hazard
 from .contents import Contents
 
 if TYPE_CHECKING:
+    from rich.console import Console, ConsoleOptions
     from rich.text import Text
 
     from ..backends.source.patch import Patch
 
 
 class Report(Contents):
-    """The renderers and the patcher load on first use, so that converting need not wait."""
+    """The hazards of a model or of a block of training code, and the ways to show them.
+
+    `print(report)` gives the diagnostics, and a notebook shows them with pictures. The renderers
+    and the patcher load on first use, so that converting a model need not wait for them.
+    """
+
+    _patch: tuple[list[Hazard], Patch] | None = None
 
     def patch(self) -> str:
         """A unified diff of the user's source. What it cannot mend is listed in comments above."""
         return str(self.source_patch)
 
-    @cached_property
+    @property
     def source_patch(self) -> Patch:
+        """The edits behind `patch()`."""
         from ..backends.source.patch import Patch, make_patch
 
-        if not self.hazards:  # The traces may cost a forward pass.
+        hazards = self.hazards
+        if not hazards:
             return Patch()
-        with collection_paused():
-            return make_patch(self.traces, self.hazards, self._built_in)
+        # An open report gains hazards, so the patch is kept with those that it was made for.
+        if self._patch is None or self._patch[0] != hazards:
+            with collection_paused():
+                self._patch = list(hazards), make_patch(self.traces, hazards, self._built_in)
+        return self._patch[1]
 
     def to_json(self) -> str:
+        """The report as a JSON document, whose fields docs/cli.md lists."""
         from .machine import as_json
 
         return as_json(self)
@@ -52,12 +66,14 @@ class Report(Contents):
 
         return as_fragment(self)
 
-    def __rich__(self) -> Text:
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> Iterator[Text]:
         from .text import as_text
 
-        return as_text(self)
+        yield as_text(self, options.max_width)
 
     def __str__(self) -> str:
-        return self.__rich__().plain
+        from .text import as_text
+
+        return as_text(self).plain
 
     __repr__ = __str__

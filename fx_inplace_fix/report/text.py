@@ -1,110 +1,60 @@
-"""The one rendering of a report for people: headline, both places, help, and a closing count."""
+"""Lays a report out for a terminal: a headline, the marked lines and the notes of each hazard."""
 
 from __future__ import annotations
 
 import linecache
+import shutil
 import textwrap
 
 from rich.cells import cell_len
 from rich.text import Text
 
-from ..ir.hazard import Cause, Hazard, Kind
-from ..ir.site import Place, path_in_torch
+from ..ir.hazard import Hazard
+from ..ir.site import Place, cell_name
 from .contents import Contents
+from .wording import Mark, Role, headline, marks_of, notes_of, summary
 
-WIDTH = 100
+MAX_WIDTH = 100  # Longer lines are hard to read, however wide the terminal is.
+_MIN_WIDTH = 40
 _GUTTER = "bold blue"
-_REFUSED = {
-    Cause.SPLIT_OUTPUT: "writes to a piece of a split tensor, which PyTorch refuses",
-    Cause.PASSED_THROUGH: "writes to what a hook or Function passed through, which PyTorch refuses",
-    Cause.NO_GRAD_VIEW: "writes to a view that was taken under `no_grad`, which PyTorch refuses",
-    Cause.LEAF: "writes to a leaf that requires grad, which PyTorch refuses",
-    Cause.PARAMETER: "writes to a parameter while autograd records, which PyTorch refuses",
-    Cause.OUT_ARGUMENT: "has `out=` and inputs that require grad, which PyTorch refuses",
+# The character that underlines a line of each role, and its style.
+_UNDERLINES = {
+    Role.SAVE: ("-", "bold cyan"),
+    Role.WRITE: ("^", "bold red"),
+    Role.CONTEXT: ("-", "bold blue"),
 }
 
 
-def printable(text: str) -> str:
-    """Users' names and source may hold control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+def as_text(report: Contents, width: int | None = None) -> Text:
+    """The whole report, wrapped at `width`, which is the terminal's by default."""
+    blocks = [diagnostic(hazard, width) for hazard in report.hazards]
+    return Text("\n\n").join([*blocks, closing(report, width)])
 
 
-def headline(hazard: Hazard) -> str:
-    writer = (hazard.writer or "an unseen writer").replace("__setitem__", "item assignment")
-    writer = writer if " " in writer else f"`{writer}`"
-    if hazard.cause in (Cause.OPTIMIZER_STEP, Cause.CARRIED_GRAPH):
-        writer = f"a weight update ({writer})"
-    if hazard.cause in _REFUSED:
-        return f"{writer} {_REFUSED[hazard.cause]}"
-    when = {Kind.NEXT_CALL: " in the next call", Kind.UNSEEN_WRITE: " unnoticed"}.get(
-        hazard.kind, ""
-    )
-    saver = hazard.saver if " " in (hazard.saver or "") else f"`{hazard.saver}`"
-    return f"{writer} overwrites{when} a tensor that {saver} saved for backward"
+def closing(report: Contents, width: int | None = None) -> Text:
+    """The end of a report alone, for a caller that has shown each hazard as it appeared."""
+    return Text("\n".join(_wrapped(sentence, _usable(width)) for sentence in summary(report)))
 
 
-def as_text(report: Contents) -> Text:
-    blocks = [diagnostic(hazard) for hazard in report.hazards]
-    return Text("\n\n").join([*blocks, Text("\n").join(map(Text, summary(report)))])
-
-
-def diagnostic(hazard: Hazard) -> Text:
-    places = [place for place in (hazard.saved_at, hazard.written_at) if place]
-    places += [place.caller for place in places if place.caller]
-    margin = " " * max((len(str(place.line)) for place in places), default=1)
-    title = (f"error[{hazard.kind}]", "bold red"), (f": {printable(headline(hazard))}", "bold")
-    lines = [Text.assemble(*title)]
-    for place, label, mark, style in (
-        (hazard.saved_at, "saved here", "-", "bold cyan"),
-        (hazard.written_at, "written here", "^", "bold red"),
-    ):
-        if place is not None:
-            lines += _excerpt(place, label, mark, style, margin)
-        if place is not None and place.caller is not None:
-            lines += _excerpt(place.caller, "called from here", mark, style, margin)
-    more = f", and {hazard.count - 1} more at these lines" if hazard.count > 1 else ""
-    notes = [("tensor", printable(hazard.tensor) + more)]
-    inside = hazard.written_at and hazard.written_at.inside
-    if inside and hazard.kind not in (Kind.OVERWRITTEN, Kind.NEXT_CALL) and hazard.saver:
-        notes.append(("note", f"the write itself is in {_in_package(inside)}"))
-    if hazard.kind is Kind.UNSEEN_WRITE:
-        notes.append(("note", "PyTorch raises no error here, and the gradient is wrong"))
-    for label, note in [*notes, ("help", hazard.advice)]:
-        indent = " " * (len(margin) + len(label) + 5)
-        body = textwrap.fill(note, WIDTH, initial_indent=indent, subsequent_indent=indent,
-                             break_long_words=False, break_on_hyphens=False)  # fmt: skip
-        lines.append(
-            Text.assemble((f"{margin} = ", _GUTTER), (f"{label}: ", "bold"), body.lstrip())
-        )
+def diagnostic(hazard: Hazard, width: int | None = None) -> Text:
+    """One hazard, in the manner of a compiler's error."""
+    width = _usable(width)
+    marks = marks_of(hazard)
+    margin = " " * max((len(str(mark.place.line)) for mark in marks), default=1)
+    level = f"{'possible' if hazard.possible else 'error'}[{hazard.kind}]"
+    title = _wrapped(headline(hazard), width, len(level) + 2)
+    lines = [Text.assemble((level, "bold red"), (f": {title}", "bold"))]
+    for mark in marks:
+        lines += _excerpt(mark, margin, width)
+    for label, note in notes_of(hazard):
+        lead = Text.assemble((f"{margin} = ", _GUTTER), (f"{label}: ", "bold"))
+        lines.append(lead + _wrapped(note, width, len(lead)))
     return Text("\n").join(lines)
 
 
-def summary(report: Contents) -> list[str]:
-    lines = [
-        f"Found {_count(len(report.hazards), 'hazard')}." if report.hazards else "No hazards found."
-    ]
-    modes: dict[object, list[str]] = {}
-    for mode, obstacle in report.obstacles.items():
-        modes.setdefault(obstacle, []).append(mode)
-    for obstacle, names in modes.items():  # type: ignore[assignment]
-        when = f" in {names[0]} mode" if len(modes) > 1 else ""
-        if obstacle is not None:
-            lines.append(printable(f"Tier{when}: guard, because {obstacle}."))
-        elif report.kept:
-            lines.append(
-                f"Tier{when}: graph, which keeps {_count(report.kept, 'harmless in-place op')}."
-            )
-        else:
-            lines.append(f"Tier{when}: graph.")
-    if not report.complete:
-        lines.append(
-            "Only the traceable parts were checked. Give example inputs to check the rest."
-        )
-    elif report.hazards and not report.has_examples:
-        lines.append(
-            "Without example inputs, any input may require grad and any reshape may be a view."
-        )
-    return lines
+def printable(text: str) -> str:
+    """Escapes the control characters in users' names and source, which a terminal would obey."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def character_column(place: Place, line: int, column: int) -> int:
@@ -112,31 +62,46 @@ def character_column(place: Place, line: int, column: int) -> int:
     return len(linecache.getline(place.file, line).encode()[:column].decode(errors="ignore"))
 
 
-def _excerpt(place: Place, label: str, mark: str, style: str, margin: str) -> list[Text]:
+def _usable(width: int | None) -> int:
+    width = width or shutil.get_terminal_size((MAX_WIDTH, 0)).columns
+    return max(_MIN_WIDTH, min(width, MAX_WIDTH))
+
+
+def _wrapped(text: str, width: int, indent: int = 0) -> str:
+    """Wraps text that begins at the column `indent`. Paths and other long words stay whole."""
+    lines = textwrap.wrap(
+        printable(text), width - indent, break_long_words=False, break_on_hyphens=False
+    )
+    return ("\n" + " " * indent).join(lines)
+
+
+def _excerpt(mark: Mark, margin: str, width: int) -> list[Text]:
+    """The place, its line of source, and an underline with the label."""
+    place, label = mark.place, printable(mark.label)
     source = linecache.getline(place.file, place.line).rstrip()
-    start = len(source) - len(source.lstrip())
-    end = len(source)
+    start, end = len(source) - len(source.lstrip()), len(source)
     if place.column is not None:
         start = character_column(place, place.line, place.column)
     if place.end_column is not None and place.end_line == place.line:
         end = character_column(place, place.line, place.end_column)
-    header = Text.assemble((f"{margin}--> ", _GUTTER), printable(f"{place}:{start + 1}"))
+    where = str(place) if cell_name(place.file) else f"{place}:{start + 1}"
+    header = Text.assemble((f"{margin}--> ", _GUTTER), printable(where))
     if not source:
         return [header + Text(f" ({label}; no source file)")]
-    before, span, whole = (
-        printable(s.replace("\t", "    ")) for s in (source[:start], source[start:end], source)
-    )
-    underline = " " * cell_len(before) + mark * max(cell_len(span), 1)
+
+    character, style = _UNDERLINES[mark.role]
+    lead = " " * cell_len(_as_shown(source[:start]))
+    underline = lead + character * max(cell_len(_as_shown(source[start:end])), 1)
+    gutter = f"{margin} | "
+    below = [f"{underline} {label}"]
+    if len(gutter) + cell_len(below[0]) > width:
+        below = [underline, lead[: max(width - len(gutter) - cell_len(label), 0)] + label]
     return [
         header,
-        Text.assemble((f"{place.line:>{len(margin)}} | ", _GUTTER), whole),
-        Text.assemble((f"{margin} | ", _GUTTER), (f"{underline} {label}", style)),
+        Text.assemble((f"{place.line:>{len(margin)}} | ", _GUTTER), _as_shown(source)),
+        *(Text.assemble((gutter, _GUTTER), (line, style)) for line in below),
     ]
 
 
-def _in_package(place: Place) -> str:
-    return f"torch/{path_in_torch(place.file)}:{place.line}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _as_shown(source: str) -> str:
+    return printable(source.replace("\t", "    "))

@@ -9,7 +9,8 @@ from programs import load
 from rich.console import Console
 from torch import nn
 
-from fx_inplace_fix import analyze, diagnose
+from fx_inplace_fix import Report, analyze, diagnose
+from fx_inplace_fix.ir.hazard import HazardLog, Unexamined
 from fx_inplace_fix.report.picture import pictures_of
 
 SOURCE = """\
@@ -41,6 +42,7 @@ Tier: graph."""
 @pytest.fixture
 def report(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "100")
     path = tmp_path / "a,b.py"
     path.write_text(SOURCE, encoding="utf-8")
     return analyze(load(path), batch().requires_grad_())
@@ -157,3 +159,41 @@ def test_a_clean_report():
     report = analyze(nn.Linear(4, 4), torch.ones(4))
     assert str(report) == "No hazards found.\nTier: graph."
     assert report.diff() == report.patch() == report.to_github() == ""
+
+
+def test_a_report_follows_its_log_until_it_is_closed(report):
+    log = HazardLog()
+    live = Report(log)
+    assert live.hazards == []
+    log.add(report.hazards[0])
+    assert live.hazards == report.hazards
+    live.close()
+    log.skip(Unexamined("a thread", "Join it."))
+    live.hazards.clear()
+    assert live.hazards == report.hazards and live.complete
+
+
+@pytest.mark.parametrize("show", [str, Report.to_json, Report.to_github, Report.to_html])
+def test_what_was_not_examined_is_never_an_all_clear(show):
+    report = Report([], unexamined=[Unexamined("compiled code", "Run it eagerly.")])
+    shown = show(report)
+    assert "compiled code" in shown and "Run it eagerly." in shown
+    assert "No hazards found" not in shown and not report.complete
+
+
+def test_text_wraps_at_the_terminals_width(report, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    assert max(map(len, str(report).splitlines())) <= 60
+    assert " ".join(str(report).split()) == " ".join(EXPECTED.split())
+
+
+@pytest.mark.parametrize("marker", ["git", "workspace"])
+def test_annotation_paths_start_at_the_repositorys_root(report, tmp_path, monkeypatch, marker):
+    monkeypatch.delenv("GITHUB_WORKSPACE", raising=False)
+    if marker == "git":
+        (tmp_path / ".git").mkdir()
+    else:
+        monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path))
+    (tmp_path / "scripts").mkdir()
+    monkeypatch.chdir(tmp_path / "scripts")
+    assert report.to_github().startswith("::error file=a%2Cb.py,")
