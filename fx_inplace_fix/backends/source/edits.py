@@ -77,5 +77,5 @@ def _compute_then_copy(lines: Lines, op: OpRecord) -> list[Edit]:
     ):
         raise CannotPatch("`out=` may be resized here, which `copy_` would not do")
     before = source.text[: source.start(out)].rstrip()
-    removal = Edit(source, len(before) - before.endswith(","), source.end(out), "")
+    removal = Edit(source.file, len(before) - before.endswith(","), source.end(out), "")
     return [*source.around(node, f"{source.segment(out.value)}.copy_(", ")"), removal]

@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from ...errors import UsageError
-from .patch import Change
+from .changes import Change
 
 
 def write_changes(changes: Sequence[Change]) -> None:
+    """Writes every file. If one cannot be written, those before it get their old bytes back."""
     for change in changes:
-        if change.is_installed:
-            raise UsageError(
-                f"{change.path} belongs to an installed package, and is never edited. "
-                "Use `make_autograd_safe(model)` instead."
-            )
-        if change.path.read_bytes() != change.before:
-            raise UsageError(f"{change.path} has changed since it was read. Run the command again.")
+        check_writable(change)
     done: list[Change] = []
     try:
         for change in changes:
@@ -32,10 +28,34 @@ def write_changes(changes: Sequence[Change]) -> None:
         raise
 
 
+def check_writable(change: Change) -> None:
+    """Raises `UsageError` if the file of `change` is not ours to write."""
+    path = change.path
+    if change.is_installed:
+        raise UsageError(
+            f"{path} belongs to an installed package, and is never edited. "
+            "Use `make_autograd_safe(model)` instead."
+        )
+    if not path.is_file():
+        raise UsageError(f"{path} is not a file. Make the edits that the patch shows by hand.")
+    # Root may write any file, so the mode is asked too: it says what the owner wants.
+    if not (os.access(path, os.W_OK) and path.stat().st_mode & stat.S_IWUSR):
+        raise UsageError(f"{path} is read-only. Make it writable, and run the command again.")
+    if path.read_bytes() != change.before:
+        raise UsageError(f"{path} has changed since it was read. Run the command again.")
+
+
 def _replace(path: Path, data: bytes) -> None:
-    path = path.resolve()  # A link stays a link.
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        staged = Path(folder, path.name)
-        staged.write_bytes(data)
-        shutil.copymode(path, staged)
-        os.replace(staged, path)
+    """Swaps in a complete new file, so that a full disk cannot leave half of one."""
+    old = path.stat()
+    if os.access(path.parent, os.W_OK) and old.st_nlink == 1:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            staged = Path(folder, path.name)
+            staged.write_bytes(data)
+            new = staged.stat()
+            if (new.st_uid, new.st_gid) == (old.st_uid, old.st_gid):
+                shutil.copymode(path, staged)
+                os.replace(staged, path)
+                return
+    # A new file would have another owner, or lose its hard links.
+    path.write_bytes(data)

@@ -16,8 +16,10 @@ from .source import CannotPatch, Sources
 
 
 class Lines:
-    def __init__(self, analyses: Sequence[Analysis], built_in: str | None) -> None:
-        self.analyses, self.sources = analyses, Sources()
+    def __init__(
+        self, analyses: Sequence[Analysis], sources: Sources, built_in: str | None
+    ) -> None:
+        self.analyses, self.sources = analyses, sources
         self.constructors = Constructors(
             [analysis.model for analysis in analyses], self.sources, built_in
         )

@@ -125,7 +125,7 @@ def _without_write(source: Source, node: Any, op: OpRecord) -> list[Edit]:
         symbol = between.partition("=")[0].strip(" \t\\\r\n)")
         start = source.end(node.target) + between.index(symbol)
         swap = Edit(
-            source, start, start + len(symbol) + 1, f"= {source.segment(node.target)} {symbol}"
+            source.file, start, start + len(symbol) + 1, f"= {source.segment(node.target)} {symbol}"
         )
         probe = ast.unparse(ast.BinOp(ast.Name("_"), node.op, node.value))
         needs_brackets = probe != f"_ {symbol} {ast.unparse(node.value)}" and "(" not in between

@@ -1,127 +1,184 @@
-"""Plans the repairs again, with only those that source edits can make, and collects the edits."""
+"""The fixes for a report's hazards, and the changes to files that they add up to."""
 
 from __future__ import annotations
 
 import ast
-import difflib
+import warnings
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import cache, partial
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
-from ...analysis.planner import Finding, plan_repairs
 from ...ir.hazard import Hazard
-from ...ir.plan import Repair
-from ...ir.site import Owner, Place, owner_of, shown_path
-from ...pipeline import Analysis
-from .edits import edits_for
-from .lines import Lines
-from .source import CannotPatch, Edit, Source, lines_of
+from ...ir.site import Place
+from ...pipeline import PlannedTrace
+from .changes import Change, ChangedLine, base_of
+from .fixes import CannotPatch, Edit, Fix, Outcome, edited
+from .planning import fixes_from_traces
+from .source import Sources
 
-
-@dataclass(frozen=True)
-class Change:
-    path: Path
-    encoding: str
-    before: bytes
-    after: bytes
-
-    @property
-    def is_installed(self) -> bool:
-        return owner_of(str(self.path.resolve())) is not Owner.USER
-
-    def diff(self) -> str:
-        name = shown_path(str(self.path)).removeprefix("/")
-        end = "\t" if " " in name else ""  # `patch` ends a name at a space, unless a tab follows.
-        before, after = (lines_of(data.decode(self.encoding)) for data in (self.before, self.after))
-        lines = difflib.unified_diff(before, after, f"a/{name}{end}", f"b/{name}{end}")
-        unended = "\n\\ No newline at end of file\n"
-        return "".join(line if line.endswith(("\n", "\r")) else line + unended for line in lines)
+__all__ = ["Change", "Fix", "Patch", "make_patch"]
 
 
 @dataclass(frozen=True)
 class Patch:
-    changes: list[Change] = field(default_factory=list)
-    left: dict[Place | None, str] = field(default_factory=dict)
-    """The writes that no edit mends, each with the reason."""
+    """What is to be done about each hazard. It is plain data, and can be pickled.
+
+    `changes` holds the safe fixes. `with_unsafe().changes` holds the unsafe ones too.
+    """
+
+    outcomes: tuple[Outcome, ...] = ()
+    originals: dict[str, Change] = field(default_factory=dict)
+    """Each file that a fix edits, as a change that changes nothing yet."""
+    applies_unsafe: bool = False
+
+    @classmethod
+    def merged(cls, patches: Iterable[Patch]) -> Patch:
+        """One patch for several, such as those of the processes of one run."""
+        patches = list(patches)
+        outcomes = dict.fromkeys(outcome for patch in patches for outcome in patch.outcomes)
+        originals = {file: old for patch in patches for file, old in patch.originals.items()}
+        return cls(tuple(outcomes), originals)
+
+    def with_unsafe(self) -> Patch:
+        """The same patch, with its unsafe fixes among the changes."""
+        return replace(self, applies_unsafe=True)
+
+    @property
+    def unsafe(self) -> list[Fix]:
+        """The unsafe fixes, whether or not they are among the changes."""
+        fixes = dict.fromkeys(outcome.fix for outcome in self.outcomes)
+        return [fix for fix in fixes if fix and not fix.is_safe]
+
+    @property
+    def changes(self) -> list[Change]:
+        """The files to write."""
+        return self._combined[0]
+
+    @property
+    def left(self) -> dict[Place | None, str]:
+        """The writes that `changes` does not mend, each with the reason."""
+        return self._combined[1]
+
+    def fix_for(self, hazard: Hazard) -> Fix | None:
+        """The edits for this one hazard, safe or not. None if there are none."""
+        at_write = [outcome for outcome in self.outcomes if outcome.is_at_write_of(hazard)]
+        own = [outcome for outcome in at_write if outcome.is_at_save_of(hazard)] or at_write
+        fixes = list(dict.fromkeys(outcome.fix for outcome in own if outcome.fix))
+        if not fixes:
+            return None
+        return Fix(
+            " ".join(dict.fromkeys(fix.description for fix in fixes)),
+            tuple(dict.fromkeys(edit for fix in fixes for edit in fix.edits)),
+            all(fix.is_safe for fix in fixes),
+        )
+
+    def changed_lines(self, fix: Fix) -> list[ChangedLine]:
+        """The lines that `fix` alone removes and adds. There are none if its edits overlap."""
+        try:
+            changes = self._changes(fix.edits)
+        except CannotPatch:
+            return []
+        return [line for change in changes for line in change.changed_lines()]
 
     def notes(self) -> str:
-        """`git apply` and `patch` skip these lines."""
+        """Comments on what is left out. `git apply` and `patch` skip these lines."""
         notes = [f"Not patched: {place or 'the model'}: {why}." for place, why in self.left.items()]
         notes += [
             f"{change.path} belongs to an installed package. Use make_autograd_safe(model) instead."
             for change in self.changes
             if change.is_installed
         ]
+        if (base := base_of(self.changes)) != Path.cwd():
+            notes.append(f"Apply this patch in {base}")
+        for fix in self.unsafe:
+            notes.append(f"Unsafe fix: {fix.description}")
+            if not self.applies_unsafe:
+                notes += [
+                    f"  {Place(line.file, line.number)}: {line.sign}{line.text}"
+                    for line in self.changed_lines(fix)
+                ]
         return "".join(f"# {' '.join(note.splitlines())}\n" for note in notes)
 
     def __str__(self) -> str:
-        return self.notes() + "".join(change.diff() for change in self.changes)
+        base = base_of(self.changes)
+        return self.notes() + "".join(change.diff(base) for change in self.changes)
 
     def __bytes__(self) -> bytes:
         """Each file's diff in that file's own encoding, so that it applies."""
-        diffs = (change.diff().encode(change.encoding, "replace") for change in self.changes)
+        base = base_of(self.changes)
+        diffs = (change.diff(base).encode(change.encoding, "replace") for change in self.changes)
         return self.notes().encode() + b"".join(diffs)
+
+    @cached_property
+    def _combined(self) -> tuple[list[Change], dict[Place | None, str]]:
+        left: dict[Place | None, str] = {}
+        chosen: dict[Fix, Place | None] = {}
+        for outcome in self.outcomes:
+            if outcome.fix is None:
+                left.setdefault(outcome.written_at, outcome.reason)
+            elif outcome.fix.is_safe or self.applies_unsafe:
+                chosen.setdefault(outcome.fix, outcome.written_at)
+            else:
+                left.setdefault(outcome.written_at, "its fix is unsafe, and needs --unsafe-fixes")
+        try:
+            return self._changes([edit for fix in chosen for edit in fix.edits]), left
+        except CannotPatch:
+            pass
+        # Some fixes clash. Each is kept if it agrees with those before it.
+        edits: list[Edit] = []
+        for fix, place in chosen.items():
+            try:
+                self._changes([*edits, *fix.edits])
+            except CannotPatch as reason:
+                left[place] = str(reason)
+            else:
+                edits += fix.edits
+        return self._changes(edits), left
+
+    def _changes(self, edits: Iterable[Edit]) -> list[Change]:
+        by_file: dict[str, list[Edit]] = defaultdict(list)
+        for edit in edits:
+            by_file[edit.file].append(edit)
+        changes = []
+        for file, own in by_file.items():
+            old = self.originals[file]
+            after = edited(old.before.decode(old.encoding), own).encode(old.encoding)
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    ast.parse(after)
+            except SyntaxError as error:
+                raise CannotPatch(f"the edited file would not be Python ({error})") from None
+            changes.append(replace(old, after=after))
+        return changes
 
 
 def make_patch(
-    analyses: Sequence[Analysis], hazards: Sequence[Hazard], built_in: str | None
+    traces: Sequence[PlannedTrace], hazards: Sequence[Hazard], built_in: str | None
 ) -> Patch:
-    patch = Patch()
-    edits: dict[Source, list[Edit]] = defaultdict(list)
-    understood: set[object] = set()
-    lines = Lines(analyses, built_in)
-    for analysis in analyses:
-        found, left = _replan(analysis, lines)
-        for edit in found:
-            edits[edit.source].append(edit)
-        patch.left.update({finding.writer.write_place: reason for finding, reason in left.items()})
-        understood.update(_line(finding.writer.write_place) for finding in analysis.hazards)
+    """The fixes for `hazards`. `built_in` is the file that builds the model, if that is known."""
+    sources = Sources()
+    outcomes = fixes_from_traces(traces, hazards, sources, built_in)
     for hazard in hazards:
-        if _line(hazard.written_at) not in understood:
-            patch.left[hazard.written_at] = _why_unknown(hazard, analyses)
-    for source, found in edits.items():
-        try:
-            after = source.edited(found).encode(source.encoding)
-            ast.parse(after)
-        except (CannotPatch, SyntaxError) as error:
-            patch.left[Place(str(source.path), 1)] = (
-                f"the edits of this file do not combine ({error})"
-            )
-        else:
-            patch.changes.append(Change(source.path, source.encoding, source.data, after))
-    return patch
-
-
-def _replan(analysis: Analysis, lines: Lines) -> tuple[list[Edit], dict[Finding, str]]:
-    reasons: dict[Repair, str] = {}
-    edits_of = cache(partial(edits_for, lines))
-
-    def is_editable(repair: Repair) -> bool:
-        try:
-            edits_of(repair)
-        except CannotPatch as reason:
-            reasons[repair] = str(reason)
-        return repair not in reasons
-
-    plan = plan_repairs(analysis.flow, analysis.findings, is_editable)
-    first_choice = {f: repair for repair, found in analysis.plan.repairs.items() for f in found}
-    left = {
-        finding: reasons.get(first_choice.get(finding), "no edit is provably right")  # type: ignore[arg-type]
-        for finding in plan.unrepaired
+        if not any(outcome.is_at_write_of(hazard) for outcome in outcomes):
+            reason = _why_no_fix(hazard, traces, sources)
+            outcomes.append(Outcome(hazard.written_at, hazard.saved_at, reason=reason))
+    files = {edit.file for outcome in outcomes if outcome.fix for edit in outcome.fix.edits}
+    originals = {
+        file: Change(Path(file), sources[file].encoding, sources[file].data, sources[file].data)
+        for file in files
     }
-    return [edit for repair in plan.repairs for edit in edits_of(repair)], left
+    return Patch(tuple(dict.fromkeys(outcomes)), originals)
 
 
-def _line(place: Place | None) -> object:
-    return place and (place.file, place.line)
-
-
-def _why_unknown(hazard: Hazard, analyses: Sequence[Analysis]) -> str:
-    if hazard.written_at and not Path(hazard.written_at.file).is_file():
-        return "there is no source file to patch"
-    stopped = next((a.trace.obstacle for a in analyses if not a.trace.complete), None)
+def _why_no_fix(hazard: Hazard, traces: Sequence[PlannedTrace], sources: Sources) -> str:
+    if hazard.written_at:
+        try:
+            sources[hazard.written_at.file]
+        except CannotPatch as reason:
+            return str(reason)
+    stopped = next((each.trace.obstacle for each in traces if not each.trace.complete), None)
     if stopped is not None:
         return f"the forward could not be followed this far, because {stopped}"
     return f"the fix is a choice for you to make. {hazard.advice.removesuffix('.')}"

@@ -4,43 +4,35 @@ from __future__ import annotations
 
 import ast
 import io
+import linecache
+import os
 import tokenize
+import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 from ...ir.site import Place
+from .changes import lines_of
+from .fixes import CannotPatch, Edit
 
 _BOM = "\ufeff"
 
 
-class CannotPatch(Exception):
-    """There is no safe edit. The message says why."""
-
-
-@dataclass(frozen=True)
-class Edit:
-    source: Source
-    start: int
-    end: int
-    text: str
-    order: int = 0
-    """Among insertions at one point, the lowest comes first."""
-
-
 class Source:
-    def __init__(self, path: str) -> None:
-        self.path = Path(path)
-        self.data = self.path.read_bytes()
-        encoding = tokenize.detect_encoding(io.BytesIO(self.data).readline)[0]
+    """One file or notebook cell. Its methods make edits, and never change its text."""
+
+    def __init__(self, file: str, data: bytes) -> None:
+        self.file, self.path, self.data = file, Path(file), data
+        encoding = tokenize.detect_encoding(io.BytesIO(data).readline)[0]
         self.encoding = encoding.removesuffix("-sig")  # The BOM stays in the text, and in the diff.
-        self.text = self.data.decode(self.encoding)
+        self.text = data.decode(self.encoding)
         self.lines = lines_of(self.text.removeprefix(_BOM))
         self.starts = list(accumulate(map(len, self.lines), initial=self.text.startswith(_BOM)))
-        self.tree = ast.parse(self.data)
+        with warnings.catch_warnings(action="ignore"):  # Python has warned of this file already.
+            self.tree = ast.parse(data)
         self.parents: dict[ast.AST, ast.AST] = {}
         self.by_end: dict[tuple[int, int], list[Any]] = defaultdict(list)
         for node in ast.walk(self.tree):
@@ -75,19 +67,22 @@ class Source:
         return self.text[self.start(node) : self.end(node)]
 
     def replace(self, node: Any, text: str) -> Edit:
-        return Edit(self, self.start(node), self.end(node), text)
+        return Edit(self.file, self.start(node), self.end(node), text)
 
     def around(self, node: Any, before: str, after: str) -> list[Edit]:
         """Inner nodes get the inner places, where several begin or end at one point."""
         start, end = self.start(node), self.end(node)
-        edits = [Edit(self, start, start, before, -end), Edit(self, end, end, after, -start)]
+        edits = [
+            Edit(self.file, start, start, before, -end),
+            Edit(self.file, end, end, after, -start),
+        ]
         return [edit for edit in edits if edit.text]
 
     def before_statement(self, statement: ast.stmt, text: str) -> Edit:
         start, line = self.start(statement), self.lines[statement.lineno - 1]
         lead = self.text[self.starts[statement.lineno - 1] : start]
         joint = "; " if lead.strip() else (line[len(line.rstrip("\r\n")) :] or self.newline) + lead
-        return Edit(self, start, start, text + joint, -len(self.text) - 1)
+        return Edit(self.file, start, start, text + joint, -len(self.text) - 1)
 
     def after_statement(self, statement: ast.stmt, text: str) -> Edit:
         assert statement.end_lineno is not None
@@ -95,35 +90,29 @@ class Source:
         end, line_end = self.end(statement), self.starts[statement.end_lineno]
         rest = self.text[end:line_end]
         if lead.strip() or rest.strip()[:1] not in ("", "#") or not rest.endswith(("\r", "\n")):
-            return Edit(self, end, end, f"; {text}", 1)
-        return Edit(self, line_end, line_end, lead + text + self.newline, -len(self.text) - 2)
+            return Edit(self.file, end, end, f"; {text}", 1)
+        return Edit(self.file, line_end, line_end, lead + text + self.newline, -len(self.text) - 2)
 
     @property
     def newline(self) -> str:
         first = self.lines[0]
         return first[len(first.rstrip("\r\n")) :] or "\n"
 
-    def edited(self, edits: Iterable[Edit]) -> str:
-        parts, position = [], 0
-        for edit in sorted(set(edits), key=lambda e: (e.start, e.end, e.order, e.text)):
-            if edit.start < position:
-                raise CannotPatch("two edits overlap")
-            parts += [self.text[position : edit.start], edit.text]
-            position = edit.end
-        return "".join([*parts, self.text[position:]])
-
     def _offset(self, line: int, column: int) -> int:
         return self.starts[line - 1] + len(self.lines[line - 1].encode()[:column].decode())
 
 
 class Sources(dict[str, Source]):
-    def __missing__(self, path: str) -> Source:
-        if not Path(path).is_file():
-            raise CannotPatch("there is no source file to patch")
-        try:
-            return self.setdefault(path, Source(path))
-        except (OSError, SyntaxError, UnicodeError) as error:
-            raise CannotPatch(f"the file cannot be read as Python ({error})") from None
+    """Reads each file on first use. A file has one `Source`, under however many names."""
+
+    def __missing__(self, name: str) -> Source:
+        file = os.path.realpath(name) if os.path.isfile(name) else name
+        if file not in self:
+            try:
+                self[file] = Source(file, _read(file))
+            except (OSError, SyntaxError, ValueError) as error:
+                raise CannotPatch(f"the file cannot be read as Python ({error})") from None
+        return self.setdefault(name, self[file])
 
     def at(self, place: Place | None) -> tuple[Source, Any]:
         if place is None:
@@ -131,6 +120,9 @@ class Sources(dict[str, Source]):
         return self[place.file], self[place.file].node_at(place)
 
 
-def lines_of(text: str) -> list[str]:
-    """Splits as Python's tokenizer does. `str.splitlines` would split at a form feed too."""
-    return io.StringIO(text, newline="").readlines()
+def _read(file: str) -> bytes:
+    if os.path.isfile(file):
+        return Path(file).read_bytes()
+    if cell := linecache.getlines(file):  # IPython keeps the text of its cells there.
+        return "".join(cell).encode()
+    raise CannotPatch("there is no source file to patch")

@@ -94,4 +94,4 @@ def renamed(source: Source, call: ast.Call, name: str) -> Edit:
     if not isinstance(call.func, ast.Attribute):
         raise CannotPatch(f"`{name}` may not be imported here")
     end = source.end(call.func)
-    return Edit(source, end - len(call.func.attr), end, name)
+    return Edit(source.file, end - len(call.func.attr), end, name)

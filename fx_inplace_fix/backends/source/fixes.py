@@ -1,0 +1,67 @@
+"""Edits of source text, and the fixes that they make up. All of it can be pickled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...ir.hazard import Hazard
+from ...ir.site import Place
+
+
+class CannotPatch(Exception):
+    """There is no right edit. The message says why."""
+
+
+@dataclass(frozen=True)
+class Edit:
+    """Puts `text` in place of the characters from `start` up to `end` of the file `file`."""
+
+    file: str
+    start: int
+    end: int
+    text: str
+    order: int = 0
+    """Among insertions at one point, the lowest comes first."""
+
+
+@dataclass(frozen=True)
+class Fix:
+    """The edits that mend a hazard. They are applied together, or not at all."""
+
+    description: str
+    """A sentence in the user's own variables, such as "Copy `h` before it is written."."""
+    edits: tuple[Edit, ...]
+    is_safe: bool = True
+    """False if it may change a result, or what is learned. It is then only written on request."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The fix for the hazards of one write and one save, or the reason why there is none."""
+
+    written_at: Place | None
+    saved_at: Place | None
+    fix: Fix | None = None
+    reason: str = ""
+
+    def is_at_write_of(self, hazard: Hazard) -> bool:
+        return _line(self.written_at) == _line(hazard.written_at)
+
+    def is_at_save_of(self, hazard: Hazard) -> bool:
+        return _line(self.saved_at) == _line(hazard.saved_at)
+
+
+def _line(place: Place | None) -> tuple[str, int] | None:
+    return (place.file, place.line) if place else None
+
+
+def edited(text: str, edits: Iterable[Edit]) -> str:
+    """`text` after `edits`. An edit that several fixes share is made once."""
+    parts, position = [], 0
+    for edit in sorted(set(edits), key=lambda e: (e.start, e.end, e.order, e.text)):
+        if edit.start < position:
+            raise CannotPatch("its edit overlaps that of another hazard")
+        parts += [text[position : edit.start], edit.text]
+        position = edit.end
+    return "".join([*parts, text[position:]])
