@@ -13,6 +13,7 @@ from enum import Enum, StrEnum
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import nn
 
 from .hazard import Obstacle
@@ -70,6 +71,8 @@ class Value:
     piece: int | None = None
     """Which output of a split it is."""
     nbytes: int | None = None
+    dtype: torch.dtype | None = None
+    """Known for a real tensor, and for whatever was computed from real ones."""
     leaf: bool = False
     tracked: bool = False
     """Whether autograd records it, a later write through its base apart."""
@@ -137,6 +140,8 @@ class OpRecord:
     """Differs from `place` for a custom Function, which writes inside its own forward."""
     grad_enabled: bool
     operands: list[Value]
+    stack: tuple[Instruction, ...] = ()
+    """Where each frame of the model's code is, innermost first. `Variable.depth` indexes it."""
     is_method: bool = False
     """Whether it is a method of `Tensor`: `x.add(y)` and `x + y`, but not `x[i]` or `x.T`."""
     autocast: bool = False

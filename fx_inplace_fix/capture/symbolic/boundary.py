@@ -74,6 +74,7 @@ class Inputs:
             f"argument {name}",
             Origin.INPUT,
             nbytes=tensor.nbytes if shape_specialized and tensor.layout is torch.strided else None,
+            dtype=tensor.dtype if shape_specialized else None,
             leaf=shape_specialized and tensor.requires_grad and tensor.is_leaf,
             tracked=tensor.requires_grad or not shape_specialized,
             is_parameter=is_parameter(tensor),

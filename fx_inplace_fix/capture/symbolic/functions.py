@@ -155,6 +155,7 @@ class _Summary:
                 Alias.PASSED if outside or made.value.identity.alias is Alias.VIEW else None,
                 (source,) if outside else (),
                 nbytes=made.value.nbytes,
+                dtype=made.value.dtype,
             )
             proxy = proxies.new(value, Example(proxies.example_of(made), made.example.dynamic))
         value.position = position

@@ -37,7 +37,7 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
     functools.cached_property: ("func",),
-    slice: ("start", "stop", "op"),
+    slice: ("start", "stop", "step"),
     property: ("fget", "fset"),
     classmethod: ("__func__",),
     staticmethod: ("__func__",),

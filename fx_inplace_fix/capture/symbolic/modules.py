@@ -134,6 +134,7 @@ class Modules:
                 alias=Alias.PASSED if op.differentiable else Alias.ITSELF,
                 sources=(traced.value,),
                 nbytes=traced.value.nbytes,
+                dtype=traced.value.dtype,
             )
             self.proxies.bind(value, graph.call_function(operator.getitem, (node, position)))
             op.results.append(value)

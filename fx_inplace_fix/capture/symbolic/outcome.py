@@ -109,6 +109,7 @@ class Outcome:
             position=position,
             piece=position[-1] if position and alias is Alias.PIECE else None,
             nbytes=_size_of(example) if self.proxies.shape_specialized else None,
+            dtype=None if example is None else example.dtype,
         )
         proxies.bind(value, node)
         self._register(value, slot)
@@ -134,7 +135,9 @@ def written_in_place(
     """What an in-place op returns. A new proxy shows whether code goes on with the old name."""
     target = proxies[argument]
     old = target.value
-    value = Value(old.name, op=op, alias=Alias.SAME, sources=(old,), nbytes=old.nbytes)
+    value = Value(
+        old.name, op=op, alias=Alias.SAME, sources=(old,), nbytes=old.nbytes, dtype=old.dtype
+    )
     proxies.bind(value, node)
     if old.identity.origin is not Origin.LOCAL:
         return argument, value  # So that `self.steps += 1` stores what was there.

@@ -156,6 +156,7 @@ class Proxies:
             alias=Alias.DETACHED if twin else None,
             sources=(twin,) if twin else (),
             nbytes=tensor.nbytes if storage else None,
+            dtype=tensor.dtype,
             leaf=tensor.requires_grad and tensor.is_leaf,
             tracked=tensor.requires_grad,
             is_parameter=is_parameter(tensor),

@@ -22,7 +22,7 @@ from .proxies import Proxies, Traced
 from .result import Untraceable
 from .signature import CONSTANTS
 from .symbols import COMPARISONS, Pieces, Symbol
-from .variables import variables_now
+from .variables import model_frames, variables_now
 
 MAX_OPS = 100_000
 _INFER_DTYPE = torch.tensor, torch.as_tensor, torch.asarray
@@ -94,6 +94,7 @@ class Recorder:
             write_place=place,
             grad_enabled=torch.is_grad_enabled(),
             operands=[self.proxies[tensor].value for tensor in calls.tensors_in((args, kwargs))],
+            stack=tuple((frame.f_code, frame.f_lasti) for frame in model_frames()),
             is_method=calls.is_method(callee),
             autocast=any_autocast(),
         )

@@ -21,21 +21,28 @@ _CONTAINERS = list, tuple, deque, dict, set, frozenset
 _OPAQUE = nn.Module, type, ModuleType, CodeType, FrameType
 
 
-def variables_now(proxies: Proxies) -> list[Variable]:
-    """For the model's frames, innermost first."""
-    found, depth = [], 0
-    frame: Any = sys._getframe(1)
+def model_frames() -> list[FrameType]:
+    """The running frames of the user's code and of installed packages, innermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not call_model.__code__:
         if is_model_code(frame.f_code.co_filename):
-            for name, held, is_local in _variables_of(frame):
-                inside, is_all = _proxies_in(held)
-                if inside:
-                    values = [proxies[item].value for item in inside] if is_all else None
-                    is_tagged = any(map(has_attributes, inside))
-                    at = (frame.f_code, frame.f_lasti) if is_local and not is_tagged else None
-                    found.append(Variable(name, at, depth, values, isinstance(held, Tensor)))
-            depth += 1
+            frames.append(frame)
         frame = frame.f_back
+    return frames
+
+
+def variables_now(proxies: Proxies) -> list[Variable]:
+    """For the model's frames, innermost first."""
+    found = []
+    for depth, frame in enumerate(model_frames()):
+        for name, held, is_local in _variables_of(frame):
+            inside, is_all = _proxies_in(held)
+            if inside:
+                values = [proxies[item].value for item in inside] if is_all else None
+                is_tagged = any(map(has_attributes, inside))
+                at = (frame.f_code, frame.f_lasti) if is_local and not is_tagged else None
+                found.append(Variable(name, at, depth, values, isinstance(held, Tensor)))
     return found
 
 
