@@ -6,6 +6,8 @@ which depends on where the write is. `advice_for` joins them.
 
 from __future__ import annotations
 
+_DETACH = "Detach the carried state (`state = state.detach()`) or recompute it"
+
 # The fix by hand, for each value of `Cause`.
 ADVICE = {
     "inplace-op": (
@@ -28,13 +30,12 @@ ADVICE = {
     ),
     "carried-graph": (
         "This backward pass runs on into the graph of an earlier iteration, whose weights have "
-        "been stepped since. Detach the carried state (`state = state.detach()`) or recompute it "
-        "in each iteration, and drop `retain_graph=True`."
+        f"been stepped since. {_DETACH} in each iteration, and drop `retain_graph=True`."
     ),
     "second-backward": (
-        "An earlier backward pass has freed this part of the graph. Detach the carried state "
-        "(`state = state.detach()`) or recompute it in each iteration. `retain_graph=True` is "
-        "right only for two losses of one forward pass, with no optimizer step between them."
+        f"An earlier backward pass has freed this part of the graph. {_DETACH} for each pass. "
+        "`retain_graph=True` is right only for two losses of one forward pass, with no optimizer "
+        "step between them."
     ),
     "ddp-broadcast": (
         "DistributedDataParallel broadcasts the buffers before each forward pass. Stop that with "
@@ -153,17 +154,25 @@ _IN_A_BLOCK = {
 }
 
 
-def advice_for(cause: str, convertible: str | None, carried: str | None = None) -> str:
+def advice_for(
+    cause: str, convertible: str | None, carried: str | None = None, needs_recomputing: bool = False
+) -> str:
     """The fix by hand, and then the remedy of this library that works there, if any does.
 
     Args:
         cause: A value of `Cause`.
         convertible: What `make_autograd_safe` would have to be given. None if nothing would do.
         carried: The user's name for the tensor that carries an old graph, if it is known.
+        needs_recomputing: Whether detaching that tensor would stop some weights from training.
     """
     by_hand = ADVICE[cause]
-    if carried is not None:
-        by_hand = by_hand.replace("the carried state (`state = state.detach()`)", f"`{carried}`")
+    if needs_recomputing:
+        instead = f"Detaching `{carried}` would stop its weights from training, so recompute it"
+        by_hand = by_hand.replace(_DETACH, instead)
+    elif carried is not None:
+        by_hand = by_hand.replace(
+            _DETACH, f"Detach the carried state, `{carried}`, or recompute it"
+        )
     return f"{by_hand} {_without_an_edit(cause, convertible)}".rstrip()
 
 

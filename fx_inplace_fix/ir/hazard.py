@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from .advice import advice_for
+from .loop import LoopEvidence
 from .site import Place
 
 
@@ -85,6 +86,8 @@ REFUSED = {
 UNDECIDED = Cause.PARAMETER, Cause.NO_GRAD_VIEW, Cause.EXPANDED, Cause.LOST_UPDATE
 # The causes that a converted model still has.
 NEVER_REPAIRED = (*UNDECIDED, Cause.SECOND_BACKWARD, Cause.TRANSFORM, Cause.TORCHSCRIPT)
+# The kinds for which PyTorch raises nothing, and gives a wrong gradient.
+SILENT = Kind.UNSEEN_WRITE, Kind.SHARED_GRADIENT
 # The mistakes in the order of a training loop. Each makes a whole forward pass stale at once.
 LOOP_MISTAKES = Cause.OPTIMIZER_STEP, Cause.CARRIED_GRAPH, Cause.SECOND_BACKWARD
 
@@ -106,7 +109,11 @@ class Carried:
     name: str
     """The user's expression for it, such as `self.memory`."""
     detach_at: Place | None = None
-    """The statement before which it is to be detached."""
+    """The line after which it is to be detached. None if detaching may not be right."""
+    expression: str = ""
+    """Its name at that line, such as `model.memory`."""
+    needs_recomputing: bool = False
+    """True if it is the only way from the loss to some weights, which detaching would cut off."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +143,8 @@ class Hazard:
     backward_at: Place | None = None
     """The call of the backward pass that needs the old values."""
     carried: Carried | None = None
+    loop: LoopEvidence | None = field(default=None, compare=False, repr=False)
+    """What an edit of the training loop needs to know, for a write that is outside the model."""
     convertible: str | None = field(default="model", compare=False)
     """What to give `make_autograd_safe`, such as `model` or `fixed.encoder`. It is None where
     converting would not help: the write is outside any model, or the model is converted already."""
@@ -143,8 +152,10 @@ class Hazard:
     @property
     def advice(self) -> str:
         """What to do about it. It names only remedies that work at this place."""
-        carried = self.carried.name if self.carried else None
-        return advice_for(self.cause, self.convertible, carried)
+        if self.carried is None:
+            return advice_for(self.cause, self.convertible)
+        carried = self.carried
+        return advice_for(self.cause, self.convertible, carried.name, carried.needs_recomputing)
 
 
 @dataclass(frozen=True)

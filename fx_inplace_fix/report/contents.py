@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
+from ..backends.source.fixes import Outcome
 from ..capture.symbolic.tracer import collection_paused
+from ..errors import report_internal_error
 from ..ir.hazard import Hazard, HazardLog, Obstacle, Unexamined
 from ..pipeline import Analysis
 from .graphs import graph_diff
+
+if TYPE_CHECKING:
+    from ..backends.source.patch import Patch
 
 _NEEDS_EXAMPLES = Unexamined(
     "the parts that cannot be traced", "Give example inputs (`--input`) to check the rest."
@@ -32,6 +36,8 @@ class Contents:
         complete: False if a part could not be traced, and there were no examples to run it on.
         has_examples: Whether the hazards were found with real inputs.
         unexamined: Any other parts that were not examined.
+        patch: The fixes, if they have been made already, as by another process.
+        repaired: Whether the run that found the hazards also repaired them.
     """
 
     def __init__(
@@ -44,14 +50,20 @@ class Contents:
         complete: bool = True,
         has_examples: bool = True,
         unexamined: Iterable[Unexamined] = (),
+        patch: Patch | None = None,
+        repaired: bool = False,
     ) -> None:
         self._found = hazards
         self._obstacles = dict(obstacles or {})
         self._graphs = tuple(graphs)
         self._traces = traces
+        self._kept_traces: list[Analysis] | None = None
         self._built_in = built_in
         self._has_examples = has_examples
         self._unexamined = tuple(unexamined)
+        self._repaired = repaired
+        # An open report gains hazards, so a patch is kept with those that it was made for.
+        self._patch = None if patch is None else (self.hazards, patch)
         if not complete:
             self._unexamined += (_NEEDS_EXAMPLES,)
 
@@ -65,6 +77,13 @@ class Contents:
         report = copy.copy(self)
         report.close()
         report._found = tuple(filter(is_kept, report.hazards))
+        return report
+
+    def lacking(self, parts: Iterable[Unexamined]) -> Self:
+        """A closed copy of the report, which also lists `parts` as not examined."""
+        report = copy.copy(self)
+        report.close()
+        report._unexamined += tuple(parts)
         return report
 
     @property
@@ -89,6 +108,11 @@ class Contents:
     def has_examples(self) -> bool:
         """Whether the hazards were found with real inputs."""
         return self._has_examples
+
+    @property
+    def repaired(self) -> bool:
+        """Whether the run that found the hazards also repaired them."""
+        return self._repaired
 
     @property
     def obstacles(self) -> dict[str, Obstacle | None]:
@@ -120,7 +144,32 @@ class Contents:
         with collection_paused():
             return graph_diff(self.graphs())
 
-    @cached_property
+    @property
+    def source_patch(self) -> Patch:
+        """The fix of each hazard, and the changes to files that they add up to."""
+        from ..backends.source.patch import Patch, make_patch
+
+        hazards = self.hazards
+        if not hazards:
+            return Patch()
+        if self._patch is None or self._patch[0] != hazards:
+            try:
+                with collection_paused():
+                    patch = make_patch(self.traces, hazards, self._built_in)
+            except Exception as error:  # The hazards are still worth showing without their fixes.
+                report_internal_error("making the patch", error)
+                reason = "fx_inplace_fix failed while it made the patch"
+                patch = Patch(
+                    tuple(Outcome(h.written_at, h.saved_at, None, reason) for h in hazards)
+                )
+            self._patch = list(hazards), patch
+        return self._patch[1]
+
+    @property
     def traces(self) -> list[Analysis]:
         """The traces that pictures and patches are made from."""
-        return self._traces()
+        if isinstance(self._found, HazardLog):  # The block may still add to them.
+            return self._traces()
+        if self._kept_traces is None:
+            self._kept_traces = self._traces()
+        return self._kept_traces

@@ -11,7 +11,7 @@ from ..ir.hazard import Hazard
 from ..ir.site import Place, shown_path
 from .contents import Contents
 from .text import character_column
-from .wording import headline, marks_of
+from .wording import ShownFix, fix_of, headline, marks_of
 
 SCHEMA_VERSION = 1
 
@@ -21,7 +21,7 @@ def as_json(report: Contents) -> str:
     obstacle = report.obstacle
     document = {
         "schema_version": SCHEMA_VERSION,
-        "hazards": [_hazard(hazard) for hazard in report.hazards],
+        "hazards": [_hazard(hazard, fix_of(hazard, report)) for hazard in report.hazards],
         "tier": report.tier,
         "obstacle": obstacle and {"reason": obstacle.reason, "place": _place(obstacle.place)},
         "complete": report.complete,
@@ -33,7 +33,7 @@ def as_json(report: Contents) -> str:
     return json.dumps(document, indent=2)
 
 
-def _hazard(hazard: Hazard) -> dict[str, Any]:
+def _hazard(hazard: Hazard, fix: ShownFix | None) -> dict[str, Any]:
     layer, carried = hazard.layer, hazard.carried
     return {
         "kind": hazard.kind,
@@ -51,7 +51,16 @@ def _hazard(hazard: Hazard) -> dict[str, Any]:
         "backward_at": _place(hazard.backward_at),
         "carried": carried and {"name": carried.name, "detach_at": _place(carried.detach_at)},
         "advice": hazard.advice,
+        "fix": fix and _fix(fix),
     }
+
+
+def _fix(fix: ShownFix) -> dict[str, Any]:
+    lines = [
+        {"file": line.file, "line": line.number, "sign": line.sign, "text": line.text}
+        for line in fix.lines
+    ]
+    return {"description": fix.description, "safe": fix.is_safe, "lines": lines}
 
 
 def _place(place: Place | None) -> dict[str, Any] | None:

@@ -11,13 +11,14 @@ from ..ir.hazard import Hazard
 from .contents import Contents
 from .picture import as_svg, pictures_of
 from .text import MAX_WIDTH, diagnostic
-from .wording import summary
+from .wording import fix_of, summary
 
 MAX_PICTURES = 50
 _DIFF_COLOURS = {"+": "green", "-": "red", "@": "blue"}
 
 
 def as_page(report: Contents) -> str:
+    """A whole page, which loads nothing from elsewhere."""
     return (
         '<!doctype html>\n<html lang="en">\n<head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width">'
@@ -27,6 +28,7 @@ def as_page(report: Contents) -> str:
 
 
 def as_fragment(report: Contents) -> str:
+    """The body of the page with its style sheet, as a notebook shows it."""
     style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     title, *notes = map(escape, summary(report))
     if len(report.hazards) > MAX_PICTURES:
@@ -34,9 +36,8 @@ def as_fragment(report: Contents) -> str:
     parts = [f"<h1>{title}</h1>", *(f"<p>{note}</p>" for note in notes)]
     for position, hazard in enumerate(report.hazards):
         pictures = _pictures(hazard, report) if position < MAX_PICTURES else ""
-        parts.append(
-            f"<section><pre>{_styled(diagnostic(hazard, MAX_WIDTH))}</pre>{pictures}</section>"
-        )
+        text = diagnostic(hazard, MAX_WIDTH, fix_of(hazard, report))
+        parts.append(f"<section><pre>{_styled(text)}</pre>{pictures}</section>")
     if diff := report.diff():
         lines = (_span(line, _DIFF_COLOURS.get(line[:1], "")) for line in diff.splitlines(True))
         parts.append(f"<h2>Graph diff</h2><section><pre>{''.join(lines)}</pre></section>")

@@ -5,15 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from ..capture.symbolic.tracer import collection_paused
-from ..ir.hazard import Hazard
 from .contents import Contents
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions
     from rich.text import Text
-
-    from ..backends.source.patch import Patch
 
 
 class Report(Contents):
@@ -23,25 +19,9 @@ class Report(Contents):
     and the patcher load on first use, so that converting a model need not wait for them.
     """
 
-    _patch: tuple[list[Hazard], Patch] | None = None
-
     def patch(self) -> str:
         """A unified diff of the user's source. What it cannot mend is listed in comments above."""
         return str(self.source_patch)
-
-    @property
-    def source_patch(self) -> Patch:
-        """The edits behind `patch()`."""
-        from ..backends.source.patch import Patch, make_patch
-
-        hazards = self.hazards
-        if not hazards:
-            return Patch()
-        # An open report gains hazards, so the patch is kept with those that it was made for.
-        if self._patch is None or self._patch[0] != hazards:
-            with collection_paused():
-                self._patch = list(hazards), make_patch(self.traces, hazards, self._built_in)
-        return self._patch[1]
 
     def to_json(self) -> str:
         """The report as a JSON document, whose fields docs/cli.md lists."""

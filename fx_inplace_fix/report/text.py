@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+import os
 import shutil
 import textwrap
 
@@ -12,7 +13,7 @@ from rich.text import Text
 from ..ir.hazard import Hazard
 from ..ir.site import Place, cell_name
 from .contents import Contents
-from .wording import Mark, Role, headline, marks_of, notes_of, summary
+from .wording import Mark, Role, ShownFix, fix_of, headline, marks_of, notes_of, summary
 
 MAX_WIDTH = 100  # Longer lines are hard to read, however wide the terminal is.
 _MIN_WIDTH = 40
@@ -27,7 +28,7 @@ _UNDERLINES = {
 
 def as_text(report: Contents, width: int | None = None) -> Text:
     """The whole report, wrapped at `width`, which is the terminal's by default."""
-    blocks = [diagnostic(hazard, width) for hazard in report.hazards]
+    blocks = [diagnostic(hazard, width, fix_of(hazard, report)) for hazard in report.hazards]
     return Text("\n\n").join([*blocks, closing(report, width)])
 
 
@@ -36,19 +37,24 @@ def closing(report: Contents, width: int | None = None) -> Text:
     return Text("\n".join(_wrapped(sentence, _usable(width)) for sentence in summary(report)))
 
 
-def diagnostic(hazard: Hazard, width: int | None = None) -> Text:
+def diagnostic(hazard: Hazard, width: int | None = None, fix: ShownFix | None = None) -> Text:
     """One hazard, in the manner of a compiler's error."""
     width = _usable(width)
     marks = marks_of(hazard)
-    margin = " " * max((len(str(mark.place.line)) for mark in marks), default=1)
+    numbers = [mark.place.line for mark in marks]
+    numbers += [line.number for line in fix.lines] if fix else []
+    margin = " " * len(str(max(numbers, default=1)))
     level = f"{'possible' if hazard.possible else 'error'}[{hazard.kind}]"
     title = _wrapped(headline(hazard), width, len(level) + 2)
     lines = [Text.assemble((level, "bold red"), (f": {title}", "bold"))]
     for mark in marks:
         lines += _excerpt(mark, margin, width)
-    for label, note in notes_of(hazard):
+    notes = notes_of(hazard) + ([(fix.label, fix.description)] if fix else [])
+    for label, note in notes:
         lead = Text.assemble((f"{margin} = ", _GUTTER), (f"{label}: ", "bold"))
         lines.append(lead + _wrapped(note, width, len(lead)))
+    if fix is not None:
+        lines += _changed_lines(fix, margin, hazard.written_at.file if hazard.written_at else "")
     return Text("\n").join(lines)
 
 
@@ -101,6 +107,20 @@ def _excerpt(mark: Mark, margin: str, width: int) -> list[Text]:
         Text.assemble((f"{place.line:>{len(margin)}} | ", _GUTTER), _as_shown(source)),
         *(Text.assemble((gutter, _GUTTER), (line, style)) for line in below),
     ]
+
+
+def _changed_lines(fix: ShownFix, margin: str, file_of_write: str) -> list[Text]:
+    """The lines that a fix removes and adds. Their file is named, unless it is the write's."""
+    lines = []
+    file = os.path.realpath(file_of_write)
+    for line in fix.lines:
+        if os.path.realpath(line.file) != file:
+            file = os.path.realpath(line.file)
+            where = printable(str(Place(line.file, line.number)))
+            lines.append(Text.assemble((f"{margin}--> ", _GUTTER), where))
+        change = f"{line.sign} {_as_shown(line.text)}", "green" if line.sign == "+" else "red"
+        lines.append(Text.assemble((f"{line.number:>{len(margin)}} ", _GUTTER), change))
+    return lines
 
 
 def _as_shown(source: str) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ..ir.hazard import Cause, Hazard, Kind, Obstacle
+from ..backends.source.changes import ChangedLine
+from ..ir.hazard import SILENT, Cause, Hazard, Kind, Obstacle
 from ..ir.site import Place, path_in_torch
 from .contents import Contents
 
@@ -58,6 +59,19 @@ class Mark(NamedTuple):
     role: Role
 
 
+class ShownFix(NamedTuple):
+    """A hazard's own fix, in the user's variables."""
+
+    description: str
+    is_safe: bool
+    lines: list[ChangedLine]
+
+    @property
+    def label(self) -> str:
+        """The word that introduces it."""
+        return "fix" if self.is_safe else "unsafe fix"
+
+
 def headline(hazard: Hazard) -> str:
     """One sentence that says what goes wrong."""
     writer = (hazard.writer or "an unseen writer").replace("__setitem__", "item assignment")
@@ -81,12 +95,13 @@ def marks_of(hazard: Hazard) -> list[Mark]:
     marks += save + write
     if hazard.layer and hazard.layer.made_at:
         marks.append(Mark(hazard.layer.made_at, f"layer {hazard.layer.path} made here", Role.WRITE))
+    labels: dict[Place, list[str]] = {}
     if hazard.backward_at:
-        marks.append(Mark(hazard.backward_at, "needed by backward here", Role.CONTEXT))
-    if hazard.carried and hazard.carried.detach_at:
-        label = f"detach `{hazard.carried.name}` here"
-        marks.append(Mark(hazard.carried.detach_at, label, Role.CONTEXT))
-    return marks
+        labels[hazard.backward_at] = ["needed by backward here"]
+    if (carried := hazard.carried) and carried.detach_at:
+        advice = f"detach `{carried.expression or carried.name}` after this line"
+        labels.setdefault(carried.detach_at, []).append(advice)
+    return marks + [Mark(place, "; ".join(said), Role.CONTEXT) for place, said in labels.items()]
 
 
 def notes_of(hazard: Hazard) -> list[tuple[str, str]]:
@@ -101,11 +116,20 @@ def notes_of(hazard: Hazard) -> list[tuple[str, str]]:
     if inside and hazard.saver and hazard.kind not in (Kind.OVERWRITTEN, Kind.NEXT_CALL):
         where = f"torch/{path_in_torch(inside.file)}:{inside.line}"
         notes.append(("note", f"the write itself is in {where}"))
-    if hazard.kind in (Kind.UNSEEN_WRITE, Kind.SHARED_GRADIENT):
+    if hazard.kind in SILENT:
         notes.append(("note", "PyTorch raises no error here, and the gradient is wrong"))
     if hazard.possible:
         notes.append(("note", "this depends on the inputs, so give examples to confirm it"))
     return [*notes, ("help", hazard.advice)]
+
+
+def fix_of(hazard: Hazard, report: Contents) -> ShownFix | None:
+    """The edit that mends `hazard`, if one is known to be right."""
+    patch = report.source_patch
+    fix = patch.fix_for(hazard)
+    if fix is None:
+        return None
+    return ShownFix(fix.description, fix.is_safe, patch.changed_lines(fix))
 
 
 def summary(report: Contents) -> list[str]:
@@ -122,6 +146,8 @@ def _verdict(report: Contents) -> str:
     possible = sum(hazard.possible for hazard in report.hazards)
     counts = {"hazard": len(report.hazards) - possible, "possible hazard": possible}
     found = [_counted(number, noun) for noun, number in counts.items() if number]
+    if found and report.repaired:
+        return f"Repaired {' and '.join(found)} for this run."
     if found:
         return f"Found {' and '.join(found)}."
     if report.complete:

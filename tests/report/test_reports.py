@@ -1,4 +1,5 @@
 import json
+import pickle
 import sys
 from html.parser import HTMLParser
 
@@ -34,6 +35,9 @@ error[overwritten]: `add_` overwrites a tensor that `exp` saved for backward
   = tensor: result of exp
   = help: Rewrite this op out of place (`x = x + y`, `inplace=False`), or clone the tensor before
           the write. `make_autograd_safe(model)` does this without an edit.
+  = fix: {description}
+7 -         out += 1
+7 +         out = out + 1
 
 Found 1 hazard.
 Tier: graph."""
@@ -48,8 +52,24 @@ def report(tmp_path, monkeypatch):
     return analyze(load(path), batch().requires_grad_())
 
 
+def description(report):
+    return report.source_patch.fix_for(report.hazards[0]).description
+
+
 def test_text(report):
-    assert str(report) == EXPECTED
+    assert str(report) == EXPECTED.format(description=description(report))
+
+
+def test_each_format_shows_the_hazards_own_fix(report):
+    (hazard,) = json.loads(report.to_json())["hazards"]
+    lines = [(line["line"], line["sign"], line["text"].strip()) for line in hazard["fix"]["lines"]]
+    assert hazard["fix"]["safe"] and lines == [(7, "-", "out += 1"), (7, "+", "out = out + 1")]
+    assert "7 +         out = out + 1" in Page(report.to_html()).text
+
+
+def test_a_report_shows_the_fixes_of_another_process(report):
+    hazards, patch = pickle.loads(pickle.dumps((report.hazards, report.source_patch)))
+    assert "out = out + 1" in str(Report(hazards, patch=patch))
 
 
 def test_json(report):
@@ -184,7 +204,7 @@ def test_what_was_not_examined_is_never_an_all_clear(show):
 def test_text_wraps_at_the_terminals_width(report, monkeypatch):
     monkeypatch.setenv("COLUMNS", "60")
     assert max(map(len, str(report).splitlines())) <= 60
-    assert " ".join(str(report).split()) == " ".join(EXPECTED.split())
+    assert str(report).split() == EXPECTED.format(description=description(report)).split()
 
 
 @pytest.mark.parametrize("marker", ["git", "workspace"])

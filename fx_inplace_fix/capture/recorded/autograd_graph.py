@@ -1,0 +1,105 @@
+"""Reads the autograd graph of one backward pass: its leaves, and where it enters older graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, Node
+
+from ...compat.torch_private import node_number
+from ...effects.tensors import storage_of
+from ...ir.loop import Tensors
+
+
+class Output(NamedTuple):
+    """One output of one autograd node, named without keeping that node alive."""
+
+    node: int
+    position: int
+
+
+def output_of(tensor: Tensor) -> Output | None:
+    """The output that `tensor` is at present. None for a leaf."""
+    node = tensor.grad_fn
+    return None if node is None else Output(node_number(node), tensor.output_nr)
+
+
+def number_of(tensor: Tensor) -> int:
+    """The number that stands for a tensor's memory, which its views and its `.data` share."""
+    storage = None if nn.parameter.is_lazy(tensor) else storage_of(tensor)
+    return id(tensor if storage is None else storage)
+
+
+class AutogradGraph:
+    """All that a backward pass from `roots` runs through.
+
+    Autograd numbers its nodes as it makes them. So "older than" a moment is a comparison with the
+    number that the next node would have had then.
+    """
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        starts = [root.grad_fn for root in roots if isinstance(root, Tensor)]
+        starts += [root.node for root in roots if isinstance(root, GradientEdge)]
+        self.roots = [node for node in starts if node is not None]
+        self.nodes = _reached(self.roots)
+        self.leaves = list(_leaves(self.nodes))
+
+    def computed_from(self, tensors: Tensors) -> set[int]:
+        """The numbers of the nodes that depend on one of the leaves `tensors`."""
+        found = {node for node in self.nodes if numbers_of(_leaves([node])) & tensors}
+        for node in sorted(self.nodes, key=node_number):
+            if any(source in found for source, _ in node.next_functions):
+                found.add(node)
+        return set(map(node_number, found))
+
+    def entries_before(self, moment: int) -> dict[Output, Node]:
+        """The outputs from before `moment` that nodes from after it use."""
+        return {
+            Output(node_number(source), position): source
+            for node in self._newer_than(moment)
+            for source, position in node.next_functions
+            if source is not None and _is_older(source, moment)
+        }
+
+    def leaves_since(self, moment: int) -> Tensors:
+        """The leaves that the pass reaches without entering anything older than `moment`."""
+        return numbers_of(_leaves(self._newer_than(moment)))
+
+    def _newer_than(self, moment: int) -> set[Node]:
+        return _reached(self.roots, lambda node: not _is_older(node, moment))
+
+
+def leaves_behind(node: Node) -> Tensors:
+    """The leaves that `node` was computed from."""
+    return numbers_of(_leaves(_reached([node])))
+
+
+def numbers_of(tensors: Iterable[Tensor]) -> Tensors:
+    """The numbers that stand for `tensors`."""
+    return frozenset(map(number_of, tensors))
+
+
+def _is_older(node: Node, moment: int) -> bool:
+    return not hasattr(node, "variable") and node_number(node) < moment
+
+
+def _leaves(nodes: Iterable[Node]) -> Iterator[Tensor]:
+    for node in nodes:
+        leaf = getattr(node, "variable", None)  # Only `AccumulateGrad` has one.
+        if isinstance(leaf, Tensor):
+            yield leaf
+
+
+def _reached(
+    roots: Iterable[Node], is_entered: Callable[[Node], bool] = lambda node: True
+) -> set[Node]:
+    found: set[Node] = set()
+    pending: list[Node | None] = list(roots)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found and is_entered(node):
+            found.add(node)
+            pending += [source for source, _ in node.next_functions]
+    return found

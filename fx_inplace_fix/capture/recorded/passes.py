@@ -1,0 +1,221 @@
+"""Follows the backward passes of a run, and explains one that fails in terms of the user's loop."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import FrameType
+
+from torch import Tensor, nn
+
+from ...compat.torch_private import next_node_number, node_number
+from ...ir.hazard import Carried
+from ...ir.loop import Carrier, LoopEvidence, Remedy, Role, Stack, Tensors, Variable
+from ...ir.site import Instruction, Owner, Place, call_model, owner_of, place_at
+from .autograd_graph import AutogradGraph, leaves_behind, numbers_of
+from .carried import Holder, Holders, carrying, holders_in, origin_of
+from .variables import describe_variables
+
+# State is carried from the second iteration on, or once a few gradients have been accumulated.
+# Searching the variables in later passes would cost time, and tell nothing new.
+_SEARCHED_PASSES = 8
+
+Call = tuple[Instruction, ...]  # Where each of the user's frames stands, outermost first.
+
+
+@dataclass(frozen=True)
+class _Run:
+    """One backward pass."""
+
+    call: Call
+    position: int
+    """How many passes came before it."""
+    repeats: int
+    """How many of those had the same call."""
+    moment: int
+    """The number that the next autograd node had when it began."""
+    holders: Holders
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What the loop has to do with a pass that needed values which were gone."""
+
+    loop: LoopEvidence | None = None
+    is_carried: bool = False
+    """Whether the pass runs on into the graph of an earlier iteration."""
+    carried: Carried | None = None
+    stored_at: Place | None = None
+    """The line that assigns the carried tensor."""
+
+
+@dataclass
+class RunningPass:
+    """A backward pass that has begun. It holds frames and tensors, so drop it when it ends."""
+
+    roots: Sequence[object]
+    frames: list[FrameType]
+    run: _Run
+    last_time: _Run | None
+    """The last pass with the same call."""
+    previous: _Run | None
+    """The last pass of all."""
+
+
+@dataclass
+class Passes:
+    """The history of a run's backward passes. It keeps no tensor and no frame."""
+
+    _runs: dict[Call, _Run] = field(default_factory=dict)
+    _latest: _Run | None = None
+    _explained: dict[object, Explanation] = field(default_factory=dict)
+
+    def begin(self, roots: Sequence[object]) -> RunningPass:
+        """Notes the pass that the calling code is about to run from `roots`."""
+        frames = _users_frames()
+        call = tuple((frame.f_code, frame.f_lasti) for frame in frames)
+        last_time, previous = self._runs.get(call), self._latest
+        repeats = last_time.repeats + 1 if last_time else 0
+        holders = holders_in(frames) if repeats < _SEARCHED_PASSES else {}
+        position = previous.position + 1 if previous else 0
+        run = self._runs[call] = self._latest = _Run(
+            call, position, repeats, next_node_number(), holders
+        )
+        return RunningPass(list(roots), frames, run, last_time, previous)
+
+    def explain_writes(
+        self, running: RunningPass, writes: Iterable[Sequence[Instruction]], written: list[Tensor]
+    ) -> Explanation:
+        """Explains a pass that needs the `written` tensors. Each write is a stack."""
+        calls = tuple(dict.fromkeys(_users_part(stack) for stack in writes))
+        key = running.run.call, frozenset(calls)
+        if key not in self._explained:  # A repaired run meets the same mistake in each iteration.
+            self._explained[key] = self._explain(running, calls, numbers_of(written))
+        return self._explained[key]
+
+    def explain_freed_graph(self, running: RunningPass) -> Explanation:
+        """Explains a pass that has run into a graph which an earlier pass freed."""
+        return self._explain(running, (), None)
+
+    def _explain(
+        self, running: RunningPass, writes: tuple[Call, ...], written: Tensors | None
+    ) -> Explanation:
+        if not running.frames:
+            return Explanation()
+        graph = AutogradGraph(running.roots)
+        in_pass = set(map(node_number, graph.nodes))
+        stale = in_pass if written is None else graph.computed_from(written)
+        # Without a write, an earlier pass of the same iteration may have freed the graph.
+        earlier = running.last_time or (running.previous if written is None else None)
+        entries = graph.entries_before(earlier.moment) if earlier else {}
+        old = [entry for entry in entries if entry.node in stale]
+        now = running.run.holders
+        holders = carrying(old, earlier.holders, now, running.frames) if earlier and old else {}
+        if earlier is not running.last_time:
+            holders = {}
+
+        first = next((holder for found in holders.values() for holder in found), None)
+        depth = first.depth if first else _parting_depth(running.run.call, writes)
+        loop = LoopEvidence(
+            backward=_places(running.run.call),
+            depth=depth,
+            variables=describe_variables(running.frames[depth], in_pass, stale),
+            writes=tuple(map(_places, writes)),
+            written=written or frozenset(),
+            reached=numbers_of(graph.leaves),
+            parameters=numbers_of(t for t in graph.leaves if isinstance(t, nn.Parameter)),
+            passes=tuple(map(_places, list(self._runs))),
+            accepts_inputs=not any("CheckpointFunction" in node.name() for node in graph.nodes),
+            is_only_pass=running.previous is running.last_time and len(old) == len(entries),
+        )
+        if earlier is None or not old:
+            return Explanation(loop)
+        if first is None:
+            return _without_remedy(loop, running, [*now.get(old[0], [])])
+
+        fresh = graph.leaves_since(earlier.moment)
+        remedies = {
+            holder: _remedy(
+                holder in now.get(entry, []), leaves_behind(entries[entry]), fresh, loop
+            )
+            for entry, found in holders.items()
+            for holder in found
+        }
+        return _with_remedies(loop, running, remedies)
+
+
+def _remedy(
+    is_constant: bool, behind: Tensors, fresh: Tensors, loop: LoopEvidence
+) -> Remedy | None:
+    """What to do with a carrier, given the leaves `behind` it and those reached without it."""
+    variables = loop.variables.values()
+    optimized = _trained_by(v for v in variables if v.role is Role.OPTIMIZER) | loop.written
+    cut_off = (behind & optimized) - fresh
+    if not is_constant:
+        # A learned initial state is cut off too, and the first iteration has trained it.
+        return Remedy.DETACH_AFTER_BACKWARD if behind & fresh or not cut_off else None
+    if not behind <= _trained_by(variables):
+        return None  # As for `w = torch.randn(3, requires_grad=True) * 0.1`, meant to be a leaf.
+    if not cut_off:
+        return Remedy.DETACH_BEFORE_LOOP if behind & fresh else Remedy.RECOMPUTE
+    # With another pass in the loop, that one may be what is meant to train these weights.
+    return Remedy.RECOMPUTE if loop.is_only_pass else None
+
+
+def _trained_by(variables: Iterable[Variable]) -> Tensors:
+    return frozenset().union(*(variable.trains for variable in variables))
+
+
+def _with_remedies(
+    loop: LoopEvidence, running: RunningPass, remedies: Mapping[Holder, Remedy | None]
+) -> Explanation:
+    carriers = [
+        Carrier(h.expression, h.nesting, remedy) for h, remedy in remedies.items() if remedy
+    ]
+    if len(carriers) < len(remedies):
+        return _without_remedy(loop, running, [h for h in remedies if not remedies[h]])
+    # Where a variable and an attribute hold the same tensor, the attribute is what carries it.
+    holder = min(remedies, key=lambda holder: holder.owner is None)
+    name, stored_at = origin_of(holder, running.frames[holder.depth])
+    detach_at = {
+        Remedy.DETACH_AFTER_BACKWARD: loop.backward[loop.depth],
+        Remedy.DETACH_BEFORE_LOOP: stored_at,
+    }.get(remedies[holder])  # type: ignore[arg-type]
+    carried = Carried(name, detach_at, holder.expression, remedies[holder] is Remedy.RECOMPUTE)
+    return Explanation(replace(loop, carriers=tuple(carriers)), True, carried, stored_at)
+
+
+def _without_remedy(loop: LoopEvidence, running: RunningPass, holders: list[Holder]) -> Explanation:
+    if not holders:
+        return Explanation(loop, is_carried=True)
+    holder = max(holders, key=lambda holder: holder.depth)
+    name, stored_at = origin_of(holder, running.frames[holder.depth])
+    return Explanation(loop, True, Carried(name, None, holder.expression), stored_at)
+
+
+def _users_frames() -> list[FrameType]:
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not call_model.__code__:
+        if owner_of(frame.f_code.co_filename) is Owner.USER:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
+def _users_part(stack: Sequence[Instruction]) -> Call:
+    return tuple(step for step in reversed(stack) if owner_of(step[0].co_filename) is Owner.USER)
+
+
+def _parting_depth(backward: Call, writes: Iterable[Call]) -> int:
+    """The outermost frame in which a write and the backward pass are at different places."""
+    depth = len(backward) - 1
+    for write in writes:
+        parted = (i for i, (own, other) in enumerate(zip(backward, write)) if own != other)
+        depth = min(depth, next(parted, depth))
+    return depth
+
+
+def _places(call: Call) -> Stack:
+    return tuple(place_at(*step) for step in call)
