@@ -13,7 +13,7 @@ from types import FrameType, FunctionType
 
 from torch import Tensor
 
-from ...compat.frames import is_in_loop, is_read_later, stores_of
+from ...compat.variables import is_in_loop, is_read_later, stores_of
 from ...effects.calls import tensors_in
 from ...ir.site import Place, is_model_code, place_at
 from .autograd_graph import Output, output_of

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from ...compat.frames import locals_of
+from ...compat.variables import locals_of
 from ...ir.loop import Role, Variable
 from ...ir.site import Owner, owner_of
 from .autograd_graph import numbers_of, output_of
