@@ -6,7 +6,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any
 
 from torch import fx, nn
@@ -16,9 +17,11 @@ from .analysis.hazards import Findings, describe, find_hazards
 from .analysis.planner import Finding, Plan, plan_repairs
 from .backends.graph.rewrite import rewrite
 from .capture.models import forward_of
+from .capture.symbolic.isolation import collection_paused
 from .capture.symbolic.result import SymbolicTrace
 from .capture.symbolic.signature import Call, Signature
-from .capture.symbolic.tracer import collection_paused, trace
+from .capture.symbolic.tracer import trace
+from .errors import report_internal_error
 from .ir.hazard import Hazard, Obstacle
 from .ir.plan import OutOfPlace, WriteViaCopy
 from .ir.trace import Trace
@@ -39,6 +42,9 @@ def plan_trace(traced: Trace) -> PlannedTrace:
     flow = Dataflow(traced)
     findings = find_hazards(flow)
     return PlannedTrace(traced, flow, findings, describe(findings), plan_repairs(flow, findings))
+
+
+_NOTHING_PLANNED = plan_trace(Trace([], [], []))
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,17 +97,22 @@ def trace_and_plan(
     shape_specialized: bool,
     lenient: bool = False,
 ) -> Analysis:
-    with collection_paused():
-        traced = trace(
-            model,
-            forward_of(model),
-            call,
-            extras,
-            shape_specialized=shape_specialized,
-            lenient=lenient,
-        )
-        planned = plan_trace(traced)
-        repaired = rewrite(traced, planned.plan)
+    """Never fails: a fault in any stage gives an empty analysis, whose obstacle says so."""
+    stage = "tracing"
+    try:
+        with collection_paused():
+            forward = forward_of(model)
+            traced = trace(
+                model, forward, call, extras, shape_specialized=shape_specialized, lenient=lenient
+            )
+            stage = "planning"
+            planned = plan_trace(traced)
+            stage = "rewriting"
+            repaired = rewrite(traced, planned.plan)
+    except Exception as error:
+        report_internal_error(stage, error)
+        traced = SymbolicTrace.after_fault(stage, error, extras)
+        planned, repaired = replace(_NOTHING_PLANNED, trace=traced), fx.Graph()
     obstacle = traced.obstacle
     if obstacle is None and planned.plan.unrepaired:
         writer = planned.plan.unrepaired[0].writer
@@ -137,13 +148,16 @@ def in_mode(model: nn.Module, flags: Sequence[bool]) -> Iterator[None]:
     """Sets the flags directly: an override of `train()` may do more, such as merging weights."""
     states = _states_of(model)
     before = [state["training"] for state in states]
+
+    def set_flags(values: Sequence[bool]) -> None:
+        # One call into C, so that no interrupt can leave the model half in another mode.
+        list(map(dict.__setitem__, states, repeat("training"), values))
+
     try:
-        for state, flag in zip(states, flags):
-            state["training"] = flag
+        set_flags(flags)
         yield
     finally:
-        for state, flag in zip(states, before):
-            state["training"] = flag
+        set_flags(before)
 
 
 def trace_each_mode(

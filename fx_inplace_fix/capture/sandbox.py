@@ -7,7 +7,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -56,16 +56,23 @@ class Copies:
         return view.data
 
 
-@contextmanager
-def same_random_stream() -> Iterator[None]:
-    numpy = sys.modules.get("numpy")
-    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
+def same_torch_stream() -> AbstractContextManager[None]:
+    """Puts torch's generators back after the block, on the CPU and on each device in use."""
     accelerator = torch.accelerator.current_accelerator()
     backend = accelerator and torch.get_device_module(accelerator)
-    in_use = backend and getattr(backend, "is_initialized", lambda: True)()
-    devices = range(torch.accelerator.device_count()) if in_use else []
+    if accelerator and getattr(backend, "is_initialized", lambda: True)():
+        devices = range(torch.accelerator.device_count())
+        return torch.random.fork_rng(devices, device_type=accelerator.type)
+    return torch.random.fork_rng([], device_type="cpu")
+
+
+@contextmanager
+def same_random_stream() -> Iterator[None]:
+    """Puts the generators of torch, Python and NumPy back after the block."""
+    numpy = sys.modules.get("numpy")
+    python_state, numpy_state = random.getstate(), numpy and numpy.random.get_state()
     try:
-        with torch.random.fork_rng(devices, device_type=accelerator.type if devices else "cpu"):  # type: ignore[union-attr]
+        with same_torch_stream():
             yield
     finally:
         random.setstate(python_state)

@@ -2,6 +2,32 @@
 
 from __future__ import annotations
 
-import torch
+from collections.abc import Callable
 
-any_autocast = torch._C._is_any_autocast_enabled
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
+is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+PARAMETER_TEST = type(nn.Parameter).__instancecheck__.__code__  # type: ignore[attr-defined]
+PARAMETRIZE_FILE = parametrize.__file__
+
+
+def caches_parametrizations() -> bool:
+    return bool(parametrize._cache_enabled)
+
+
+def mode_snapshot() -> Callable[[], None]:
+    """Gives a function that puts this thread's torch function modes back as they are now."""
+    depth = torch._C._len_torch_function_stack()
+    switch = torch._C.DisableTorchFunction()
+    with switch:  # It remembers the state that it found, and each `__exit__` sets that again.
+        pass
+
+    def restore() -> None:
+        switch.__exit__(None, None, None)
+        while torch._C._len_torch_function_stack() > depth:
+            torch._C._pop_torch_function_stack()
+
+    return restore

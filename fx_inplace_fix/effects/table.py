@@ -9,10 +9,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .calls import form_of, key_of
+from torch import nn
+
+from .calls import form_of, key_of, name_of
+from .devices import on_any_device
 from .facts import RESULT, Effects
 
 TABLE = Path(__file__).with_name("table.json")
+_POWERS = "torch.pow", "Tensor.pow", "Tensor.__pow__", "Tensor.pow_", "Tensor.__ipow__"
+_COUNT_VARIES = frozenset(
+    f"torch.{name}"
+    for name in ("gradient", "histogramdd", "split_copy", "split_with_sizes_copy", "unbind_copy")
+)
 
 
 @cache
@@ -29,7 +37,15 @@ def row(key: str) -> Effects | None:
     facts = _rows().get(key)
     if facts is None:
         return None
-    return Effects(**{name: frozenset(_tuples(items)) for name, items in facts.items()})
+    effects = Effects(**{name: frozenset(_tuples(items)) for name, items in facts.items()})
+    if key == "torch.where (1 tensors)":  # It gives a tensor of indices for each dimension.
+        return replace(effects, returns=frozenset("*"))
+    return on_any_device(key.partition(" ")[0], effects)
+
+
+def count_varies(callee: Any) -> bool:
+    """Whether a call gives as many new tensors as a size or an option says, whatever its row."""
+    return not isinstance(callee, nn.Module) and name_of(callee) in _COUNT_VARIES
 
 
 def look_up(callee: Any, slots: Mapping[str, Any], operands: frozenset[str]) -> Effects | None:
@@ -38,6 +54,9 @@ def look_up(callee: Any, slots: Mapping[str, Any], operands: frozenset[str]) -> 
     effects = row(key) or row(key + form_of(slots))
     if effects and "0" in effects.writes and "0" not in slots:  # It writes a keyword argument.
         return None
+    if effects and key in _POWERS and operands <= {"0", "self", "input"}:
+        # Only a tensor as the exponent makes a power save its result.
+        return replace(effects, saves=frozenset(s for s in effects.saves if s[0] != RESULT))
     return effects and _widened(effects, operands - effects.operands)
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from ..capture.models import forward_of
+from ..capture.symbolic.isolation import collection_paused
 from ..capture.symbolic.signature import Call, Signature
-from ..capture.symbolic.tracer import collection_paused
 from ..errors import UsageError
-from ..ir.hazard import Hazard, Obstacle, merged
+from ..ir.hazard import Hazard, Obstacle, Unexamined, merged
 from ..pipeline import Analysis, in_mode, trace_and_plan, trace_any_shape, trace_each_mode
 from ..report.report import Report
 from .trial import observe, trial
@@ -33,18 +33,33 @@ def report_on(model: nn.Module, examples: Call | None, built_in: str | None) -> 
     for analysis in graphs:
         tiers.setdefault(analysis.mode, analysis.obstacle)
 
+    failed = any(analysis.trace.failed for analysis in (*general, *own))
+    unexamined = [Unexamined.after_internal_error("tracing")] if failed else []
+
     if examples is None:
         traces = own + [a for a in general[len(own) :] if a.trace.complete]
         complete = all(analysis.trace.complete for analysis in own)
         traces += [] if complete else list(_parts_of(model))
         hazards = [hazard for analysis in traces for hazard in analysis.hazards.values()]
         return Report(
-            merged(hazards), tiers, graphs, lambda: traces, built_in, complete, has_examples=False
+            merged(hazards),
+            tiers,
+            graphs,
+            lambda: traces,
+            built_in,
+            complete,
+            has_examples=False,
+            unexamined=unexamined,
         )
 
     hazards = [hazard for analysis in own for hazard in _hazards_of(model, analysis, own[0])]
     return Report(
-        merged(hazards), tiers, graphs, lambda: [_recorded(model, a) for a in own], built_in
+        merged(hazards),
+        tiers,
+        graphs,
+        lambda: [_recorded(model, a) for a in own],
+        built_in,
+        unexamined=unexamined,
     )
 
 

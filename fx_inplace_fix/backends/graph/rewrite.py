@@ -27,10 +27,13 @@ from . import ops
 
 
 def rewrite(trace: SymbolicTrace, plan: Plan) -> fx.Graph:
+    """A new graph with the repairs of `plan`. The trace keeps its own."""
     return _Rewriter(trace, plan).run()
 
 
 class _Rewriter:
+    """Copies the nodes in order. Each one that has a repair becomes the nodes of that repair."""
+
     def __init__(self, trace: SymbolicTrace, plan: Plan) -> None:
         self.trace, self.graph = trace, fx.Graph()
         self.copied = {repair.value for repair in plan.repairs if isinstance(repair, CopyResult)}
@@ -46,21 +49,28 @@ class _Rewriter:
         placeholders = self.trace.graph.find_nodes(op="placeholder")
         for node in placeholders:
             self.nodes[node] = self._emit(node, node.args, {}, node.name)
+            self._name_line(node)
         for node in self.trace.graph.nodes:
             op, value = node.meta.get("op"), node.meta.get("value")
             if op in self.repairs:
                 self.nodes[node] = self._repair(op)
             elif node.op != "placeholder":
                 self.nodes[node] = self._emit(node, *self._arguments(node), node.name)
-            if op is not None and op.place is not None:
-                place = op.place
-                trace_line = f'File "{place.file}", line {place.line}, in {place.function}\n'
-                self.nodes[node].stack_trace = trace_line
             if value is not None and value.identity in self.replaced:
                 self.replaced[value.identity] = self.nodes[node]
             if value in self.copied:
                 self.replaced[value.identity] = self._copy(self.nodes[node], ops.copy_to_write)
+            self._name_line(node)
+        self.graph.lint()
         return self.graph
+
+    def _name_line(self, original: fx.Node) -> None:
+        """The nodes that were just added, repairs included, stand for the line of `original`."""
+        self.nodes[original].stack_trace = original.stack_trace
+        for node in reversed(self.graph.nodes):
+            if node.stack_trace and node is not self.nodes[original]:
+                return
+            node.stack_trace = original.stack_trace
 
     def _current(self, node: fx.Node) -> fx.Node:
         value = node.meta.get("value")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import types
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -94,6 +95,10 @@ _PYTHON_FILES = frozenset(
 )
 
 
+_LIBRARY = Path(__file__).parents[2]
+_TRACER_FOLDERS = tuple(str(_LIBRARY / name) for name in ("capture", "compat", "effects", "ir"))
+
+
 def is_pure_builtin(function: Any) -> bool:
     """Whether a function written in C may run. What it does to containers is checked apart."""
     name, owner = function.__name__, function.__self__
@@ -107,6 +112,11 @@ def is_pure_builtin(function: Any) -> bool:
     if home.partition(".")[0] == torch.__name__:
         return is_native_function(function) or name.startswith(_TORCH_QUERIES)
     return name in _BUILTINS if home == "builtins" else home in _MODULES
+
+
+def is_part_of_tracer(code: types.CodeType) -> bool:
+    """Whether code of this library serves the trace, and is no guard or converted model."""
+    return code.co_filename.startswith(_TRACER_FOLDERS)
 
 
 def is_trusted(code: types.CodeType) -> bool:

@@ -20,6 +20,7 @@ from .recorder import Recorder
 from .result import Untraceable
 from .signature import CONSTANTS, Call, Signature, is_plain_sequence
 from .symbols import Symbol
+from .watch import for_model
 
 
 def expect_argument(value: Any, traced: Any) -> None:
@@ -35,7 +36,7 @@ class Inputs:
         self.recorder, self.graph = recorder, recorder.graph
         self.values: list[Value] = []
         self.proxies: dict[int, Tensor] = {}
-        bound = signature.bind(call.args, call.kwargs)
+        bound = for_model(signature.bind, call.args, call.kwargs)
         defaults = dict(zip(signature.names, signature.defaults))
         given = {id(value) for value in (*call.args, *call.kwargs.values())}
         nodes: dict[str, fx.Node] = {}
@@ -106,7 +107,7 @@ def add_output(recorder: Recorder, output: Any, existed: Callable[[Any], bool]) 
         if isinstance(value, Symbol) or kind in CONSTANTS:
             return recorder.argument(value)
         if existed(value) and not isinstance(value, tuple):
-            raise Untraceable(f"it returns a {kind.__name__} that outlives the call")
+            raise Untraceable(f"forward returns a {kind.__name__} that outlives the call")
         if kind in (list, tuple):
             return kind(map(argument, value))
         if kind is dict and all(type(key) in CONSTANTS for key in value):
@@ -119,7 +120,7 @@ def add_output(recorder: Recorder, output: Any, existed: Callable[[Any], bool]) 
             return graph.call_function(_builder(kind), (argument(items), argument({**vars(value)})))
         if recorder.lenient:
             return [argument(tensor) for tensor in tensors_in(value)]
-        raise Untraceable(f"it returns a {kind.__name__}")
+        raise Untraceable(f"forward returns a {kind.__name__}")
 
     graph.output(argument(output))
     return values

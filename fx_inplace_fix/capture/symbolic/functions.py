@@ -17,7 +17,7 @@ from .proxies import Example
 from .recorder import Recorder
 from .result import Untraceable
 from .variables import variables_now
-from .watch import paused
+from .watch import for_model, paused
 
 
 class _Context:
@@ -66,10 +66,10 @@ def record_function(recorder: Recorder, function: Any, args: tuple[Any, ...]) ->
         first, last_node = len(recorder.ops), next(iter(reversed(recorder.graph.nodes)))
         torch.set_grad_enabled(False)
     if function.setup_context is torch.autograd.Function.setup_context:
-        output = function.forward(context, *args)
+        output = for_model(function.forward, context, *args)
     else:
-        output = function.forward(*args)
-        function.setup_context(context, args, output)
+        output = for_model(function.forward, *args)
+        for_model(function.setup_context, context, args, output)
     with paused():
         torch.set_grad_enabled(recording)
         inner = recorder.ops[first:]

@@ -43,8 +43,11 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
 }
 STEADY_MODULES = "torch", "math", "_operator", "warnings"
-# The tracer shadows these by name. Under another name they would misread its stand-ins.
-SHADOWED = frozenset(map(id, (type, isinstance, getattr, hasattr)))
+LEGACY_TYPES = frozenset(
+    name for name, value in vars(torch).items() if type(value) is type(torch.FloatTensor)
+)
+# The tracer knows these by name. Under another name, they would misread its stand-ins unnoticed.
+KNOWN_BY_NAME = frozenset(map(id, (type, isinstance, getattr, hasattr)))
 _PLAIN_STATE = CONSTANTS | {list, dict, set}
 
 
@@ -58,6 +61,9 @@ def is_inert(value: Any) -> bool:
 def has_hidden_state(value: Any) -> bool:
     """Whether it has state in slots or in C, as iterators and generators do."""
     cls = type(value)
+    slots = (vars(base).get("__slots__", ()) for base in cls.__mro__)
+    if any({*([s] if isinstance(s, str) else s)} - {"__dict__", "__weakref__"} for s in slots):
+        return True
     base = next((base for base in _OPEN_BASES if isinstance(value, base)), object)
     return cls.__basicsize__ > base.__basicsize__ + 2 * tuple.__itemsize__ or (
         base is object and not hasattr(value, "__dict__") and cls is not object

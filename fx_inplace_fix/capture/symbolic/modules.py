@@ -16,23 +16,33 @@ from ...effects import calls, table
 from ...ir.site import Owner, here, owner_of
 from ...ir.trace import Alias, OpRecord, Passage, Value
 from .preconditions import Preconditions
-from .proxies import Example
+from .proxies import Example, is_proxy
 from .recorder import Recorder
 from .result import Untraceable
-from .watch import paused
+from .shims import PrivateGlobals
+from .symbols import Symbol
+from .watch import for_model, paused
 
 
 class Modules:
-    def __init__(self, recorder: Recorder, preconditions: Preconditions) -> None:
+    """Handles each call of a module, with its backward hooks."""
+
+    def __init__(
+        self, recorder: Recorder, preconditions: Preconditions, private_globals: PrivateGlobals
+    ) -> None:
+        self.globals = private_globals
         self.recorder, self.proxies, self.preconditions = recorder, recorder.proxies, preconditions
-        self.known: dict[int, tuple[bool, bool]] = {}
+        self.known: dict[int, tuple[nn.Module, bool, bool]] = {}
+        """It keeps each module alive, so that one made in forward never shares its id."""
 
     def call(self, proceed: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
         with paused():
             if id(module) not in self.known:
-                self.known[id(module)] = self._admit(module)
-            is_layer, hooked = self.known[id(module)]
-            forward = module.forward
+                self.known[id(module)] = module, *self._admit(module)
+            _, is_layer, hooked = self.known[id(module)]
+            forward = (
+                module.forward if self.recorder.lenient else self.globals.around(module.forward)
+            )
 
         def inner(*args: Any, **kwargs: Any) -> Any:
             if is_layer:
@@ -42,7 +52,7 @@ class Modules:
             if hooked and torch.is_grad_enabled():
                 output = self._call_hooked(module, forward, args, kwargs)
             else:
-                output = forward(*args, **kwargs)
+                output = for_model(forward, *args, **kwargs)
             with paused():
                 if hooked or _is_stock(module):
                     self._note_passage(self.recorder.ops[first:], args, output)
@@ -68,7 +78,7 @@ class Modules:
                 raise Untraceable(f"`{name}` has a hook that may read or write any tensor")
         if "forward" in state and self.proxies.tracker:
             self.proxies.tracker.visit(state["forward"], "forward")
-        is_layer = "forward" not in state and _is_stock_layer(module)
+        is_layer = "forward" not in state and _is_stock_layer(module) and not _is_traced(module)
         for part in module.modules() if is_layer else [module]:
             self.preconditions.called(part, hooked and part is module)
             for name in (*calls.SWITCHES, "p", "activation") if is_layer else ():
@@ -109,7 +119,7 @@ class Modules:
             owner = self.recorder.graph.create_node("get_attr", path)
             hooks = self.recorder.graph.call_function(private.open_backward_hooks, (owner,))
             args = self._pass_through(hooks, "setup_input_hook", args, f"input of {path}")
-        output = forward(*args, **kwargs)
+        output = for_model(forward, *args, **kwargs)
         with paused():
             if type(output) not in (Tensor, nn.Parameter, tuple):
                 raise Untraceable(f"`{path}` has backward hooks, and returns no tensor or tuple")
@@ -182,9 +192,19 @@ def _is_stock_layer(module: nn.Module) -> bool:
     )
 
 
+def _is_traced(layer: nn.Module) -> bool:
+    """Whether forward has built `layer` from stand-ins, as in `nn.Upsample(x.shape[2:])`."""
+    settings = calls.leaves_in([vars(part) for part in layer.modules()])
+    return any(isinstance(setting, Symbol) or is_proxy(setting) for setting in settings)
+
+
 def _is_unpatched(cls: type[nn.Module]) -> bool:
     """Whether the forward, and the methods and functions that it names, are torch's own."""
-    names = ["forward", *getattr(getattr(cls.forward, "__code__", None), "co_names", ())]
+    names = [
+        "forward",
+        "__call__",
+        *getattr(getattr(cls.forward, "__code__", None), "co_names", ()),
+    ]
     found = (getattr(owner, name, None) for name in names for owner in (cls, nn.functional))
     files = (each.__code__.co_filename for each in found if isinstance(each, FunctionType))
     return all(owner_of(file) is Owner.TORCH for file in files)

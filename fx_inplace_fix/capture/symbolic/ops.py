@@ -15,6 +15,7 @@ from .preconditions import Preconditions
 from .recorder import Recorder
 from .result import Untraceable
 from .symbols import Symbol
+from .watch import for_model
 
 _SHAPE = frozenset(
     ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"]
@@ -66,6 +67,8 @@ _READS_VALUES = frozenset(
 
 
 class Ops:
+    """Handles each call that reaches the tracer's torch function mode."""
+
     def __init__(self, recorder: Recorder, preconditions: Preconditions) -> None:
         self.recorder, self.proxies, self.preconditions = recorder, recorder.proxies, preconditions
         self.lenient = recorder.lenient
@@ -85,15 +88,15 @@ class Ops:
             return self.recorder.symbol(function, args, "the value of a tensor")
         if name in _ESCAPES or name.endswith("=") or is_collective(function):
             if not self.lenient:
-                raise Untraceable(f"it uses `{name}`, which a graph cannot stand in for")
+                raise Untraceable(f"forward uses `{name}`, which a graph cannot stand in for")
             self.escaped += [self.proxies[t].value for t in calls.tensors_in(args)]
             return None
         if name in _READS_VALUES and not self.lenient:
-            raise Untraceable("Python code needs the value of a tensor")
+            raise Untraceable("forward needs the value of a tensor")
         if name in _LENDS_MEMORY and self.lenient:
             self.escaped.append(self.proxies[args[0]].value)
         if not self.lenient and not _is_operator(function):
-            raise Untraceable(f"it calls `{name}`")
+            raise Untraceable(f"forward calls `{name}`")
         result = self.recorder.record(function, args, kwargs)
         if kwargs.get("requires_grad"):
             value = self.proxies[result].value
@@ -107,12 +110,16 @@ class Ops:
         varies |= any(isinstance(dim, Tensor | Symbol) for dim in args[1:])
         if traced.real is not None and not varies:
             self.preconditions.layout_at(self.proxies.locations_of(traced)[0])
-            return traced.value.requires_grad if name == "requires_grad" else function(*args)
+            return (
+                traced.value.requires_grad
+                if name == "requires_grad"
+                else for_model(function, *args)
+            )
         if example.tensor is not None and not varies:
             self.recorder.depends_on_layouts = True
             if name == "requires_grad":
                 return traced.value.requires_grad
-            return function(example.tensor, *args[1:])
+            return for_model(function, example.tensor, *args[1:])
         self.recorder.hides_singleton |= name not in _SHAPE
         about = f"the `{name}` of a tensor, which " + (
             "depends on data" if self.recorder.shape_specialized else "example inputs would give"
@@ -125,7 +132,7 @@ class Ops:
             if self.lenient:
                 value.identity.tracked = requires_grad
                 return tensor
-            raise Untraceable("it changes `requires_grad` of a tensor that it did not make")
+            raise Untraceable("forward changes `requires_grad` of a tensor that it did not make")
         node = self.proxies.graph.call_method("requires_grad_", (self.proxies.node_of(tensor),))
         op = self.recorder.add_op(Tensor.requires_grad_, node, (tensor,), {})
         proxy, leaf = written_in_place(self.proxies, tensor, op, node)

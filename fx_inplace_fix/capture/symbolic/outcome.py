@@ -15,6 +15,7 @@ from ...ir.trace import Alias, OpRecord, Origin, Value
 from .proxies import Example, Proxies, Traced
 from .result import Untraceable
 from .symbols import Pieces
+from .watch import for_model
 
 Operands = list[tuple[str, Traced]]
 TENSOR = object()  # A result whose value is unknown.
@@ -23,6 +24,8 @@ _STRICTEST = Alias.SAME, Alias.PIECE, Alias.VIEW, Alias.ITSELF, Alias.DATA, Alia
 
 
 class Outcome:
+    """Turns the slots in `effects` into the values that one op saves, writes and returns."""
+
     def __init__(
         self, proxies: Proxies, op: OpRecord, effects: Effects, operands: Operands, dynamic: bool
     ) -> None:
@@ -40,7 +43,7 @@ class Outcome:
             if slot in effects.writes and traced.real is not None and changes_shape(op.name):
                 traced.example.dynamic = True  # The model's own tensor keeps its old shape.
         if needs and any(map(_was_taken_without_grad, op.writes)):
-            raise Untraceable("it writes to a view that was taken under `no_grad`")
+            raise Untraceable("forward writes to a view that was taken under `no_grad`")
 
     def returned(self, result: Any, arguments: list[Tensor]) -> Any:
         self.arguments = arguments
@@ -70,7 +73,8 @@ class Outcome:
 
     def _piece(self, result: Any, index: int) -> Tensor:
         node = self.proxies.graph.call_function(operator.getitem, (self.node, index))
-        return self._build(TENSOR if result == "*" else result[index], node, RESULT, (index,))
+        item = TENSOR if result == "*" else for_model(operator.getitem, result, index)
+        return self._build(item, node, RESULT, (index,))
 
     def _build(self, item: Any, node: fx.Node, slot: str, position: tuple[int, ...]) -> Any:
         if item is TENSOR or isinstance(item, Tensor):

@@ -15,9 +15,9 @@ from ...compat.torch_private import (
     COMPILED_CALL,
     FORWARD_HOOKS,
     GLOBAL_HOOKS,
-    any_autocast_enabled,
 )
 from ...effects.tensors import storage_of
+from ...ir.site import is_model_code
 
 Location = tuple[Any, Any]  # A table and a key.
 
@@ -56,6 +56,8 @@ class Preconditions:
         self.unhooked: list[dict[str, Any]] = []
         self.backward_hooked: list[dict[str, Any]] = []
         self.equal.add(call, torch.get_default_dtype)
+        self.identical.add(_patch_of_modules, "__call__")
+        self.identical.add(_patch_of_modules, "__getattr__")
 
     def called(self, module: nn.Module, hooked: bool) -> None:
         (self.backward_hooked if hooked else self.unhooked).append(vars(module))
@@ -70,6 +72,9 @@ class Preconditions:
     def layout_at(self, location: Location) -> None:
         self.layouts.add(_layout_at, location)
 
+    def class_at(self, location: Location) -> None:
+        self.identical.add(_class_at, location)
+
     def tied(self, locations: list[Location]) -> None:
         self.equal.add(_count_distinct, locations)
 
@@ -78,7 +83,7 @@ class Preconditions:
         self.equal.add(_count_storages, locations)
 
     def autocast_as_now(self) -> None:
-        self.equal.add(call, autocast_state)
+        self.equal.add(_autocast_state, autocast_devices())
 
     def hold(self) -> bool:
         try:
@@ -119,6 +124,10 @@ def _layout_at(location: Location) -> tuple[Any, ...]:
     return layout_of(location[0][location[1]])
 
 
+def _class_at(location: Location) -> type:
+    return type(location[0][location[1]])
+
+
 def _count_distinct(locations: list[Location]) -> int:
     return len({id(table[key]) for table, key in locations})
 
@@ -127,8 +136,18 @@ def _count_storages(locations: list[Location]) -> int:
     return len({storage_of(table[key]) for table, key in locations})
 
 
-def autocast_state() -> tuple[Any, ...]:
-    if not any_autocast_enabled():
-        return ()
-    devices = "cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")
-    return tuple((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices)
+def autocast_devices() -> set[str]:
+    return {"cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")}
+
+
+def _autocast_state(devices: set[str]) -> list[object]:
+    """The dtypes count even while autocast is off: a region that names none takes them."""
+    states = ((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices)
+    return [torch.is_autocast_cache_enabled(), *states]
+
+
+def _patch_of_modules(name: str) -> object:
+    """What other code has put in place of a method of `nn.Module`. Export does so for a while."""
+    method = vars(nn.Module)[name]
+    is_torchs = hasattr(method, "__code__") and not is_model_code(method.__code__.co_filename)
+    return None if is_torchs else method

@@ -75,11 +75,15 @@ class Proxies:
         self.memories: dict[Any, Value] = {}
         self.consumed: set[Traced] = set()
         self.nodes: dict[Value | OpRecord, fx.Node] = {}
+        self.hides_parameter = False
+        """Whether a proxy, which is a plain tensor, may stand for a parameter itself."""
         self.made: list[weakref.ref[Tensor]] = []
 
     def new(self, value: Value, example: Example) -> Tensor:
         proxy = torch.empty(0, device="meta")
         vars(proxy)[_TRACED] = Traced(value, example)
+        is_itself = value.op is None or value.alias is Alias.ITSELF
+        self.hides_parameter |= is_itself and value.base.is_parameter
         self.made.append(weakref.ref(proxy))
         return proxy
 
@@ -92,7 +96,7 @@ class Proxies:
         if traced is not None:
             return traced
         if self.tracker and id(tensor) not in self.tracker.seen:
-            raise Untraceable("it makes a tensor in a way that a graph cannot repeat")
+            raise Untraceable("forward makes a tensor in a way that a graph cannot repeat")
         return self._adopt(tensor, None)
 
     def state_of(self, layer: nn.Module, preconditions: Preconditions) -> None:

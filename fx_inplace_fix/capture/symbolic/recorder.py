@@ -12,17 +12,20 @@ from torch import Tensor, fx, nn
 
 from ...compat.tracing import any_autocast
 from ...effects import calls, table
+from ...effects.devices import on_any_device
 from ...effects.facts import Effects
 from ...effects.layers import stand_in
 from ...effects.measure import Sample, measure
 from ...ir.site import place_of, spot
 from ...ir.trace import UNKNOWN, OpRecord, Site
+from ..sandbox import same_torch_stream
 from .outcome import TENSOR, Operands, Outcome
 from .proxies import Proxies, Traced
 from .result import Untraceable
 from .signature import CONSTANTS
 from .symbols import COMPARISONS, Pieces, Symbol
 from .variables import model_frames, variables_now
+from .watch import for_model
 
 MAX_OPS = 100_000
 _INFER_DTYPE = torch.tensor, torch.as_tensor, torch.asarray
@@ -37,6 +40,7 @@ class Recorder:
         self.running = [""]
         """The paths of the modules that are running, innermost last."""
         self.executed_layers: list[nn.Module] = []
+        self.has_symbols = False
         self.hides_singleton = False
         """Whether a symbol may stand for a bool or a dtype, which code compares with `is`."""
 
@@ -45,7 +49,7 @@ class Recorder:
             args, kwargs = calls.map_leaves(_plain_number, (tuple(args), kwargs))
         out = kwargs.get("out")
         if out is not None and not isinstance(out, Tensor):
-            raise Untraceable("it passes several tensors as `out=`")
+            raise Untraceable("forward passes several tensors as `out=`")
         given = kwargs if out is None else {k: v for k, v in kwargs.items() if k != "out"}
         slots = calls.slots_of(callee, tuple(args), given)
         state = calls.state_of(callee) if isinstance(callee, nn.Module) else {}
@@ -59,9 +63,10 @@ class Recorder:
         if has_twin and self.lenient:
             has_twin = self._twin_keeps_layout(callee, args, given)
         result, effects = self._effects(callee, args, given, operands, known)
+        self.has_symbols |= "*" in effects.returns and not self.shape_specialized
 
         if any(sum(slot == written for slot, _ in operands) > 1 for written in effects.writes):
-            raise Untraceable("it writes a list of tensors in one call")
+            raise Untraceable("forward writes a list of tensors in one call")
         op = self.add_op(callee, self._node(callee, args, kwargs), args, kwargs)
         op.operands = [traced.value for _, traced in operands]
         op.fixed = [self.proxies[tensor].value for tensor in state.values()]
@@ -79,7 +84,7 @@ class Recorder:
     ) -> OpRecord:
         """Starts the record of the call that `node` makes. The caller fills in its effects."""
         if len(self.ops) >= MAX_OPS:
-            raise Untraceable(f"its graph would have over {MAX_OPS:,} ops")
+            raise Untraceable(f"the graph would have over {MAX_OPS:,} ops")
         name = type(callee).__name__ if isinstance(callee, nn.Module) else calls.short_name(callee)
         taken = spot()
         place, (code, offset) = place_of(taken), taken[0] or (None, 0)
@@ -105,11 +110,12 @@ class Recorder:
 
     def symbol(self, function: Any, args: Sequence[Any], about: str) -> Symbol:
         """Records a call that gives a Python value."""
+        self.has_symbols = True
         self.hides_singleton |= function in COMPARISONS
         node = self._node(function, args, {})
         example = None
         if self._executable([self.proxies[t] for t in calls.tensors_in(args)], args):
-            example = function(*self.examples_in(args))
+            example = for_model(function, *self.examples_in(args))
         return Symbol(self.symbol, node, about, example)
 
     def argument(self, value: Any) -> Any:
@@ -147,7 +153,7 @@ class Recorder:
             return self.graph.call_function(type(leaf), (leaf.item(),))
         if self.lenient:
             return f"<{type(leaf).__name__}>"
-        raise Untraceable(f"it passes a {type(leaf).__name__} to an op")
+        raise Untraceable(f"forward passes a {type(leaf).__name__} to an op")
 
     def _node(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> fx.Node:
         args, kwargs = self.argument((tuple(args), kwargs))
@@ -165,7 +171,12 @@ class Recorder:
     ) -> tuple[Any, Effects]:
         """The result, real or in outline, and what the call does."""
         if not self._executable([traced for _, traced in operands], (args, kwargs)):
-            if known is None or len(known.returns) != 1 and "*" not in known.returns:
+            if (
+                known is None
+                or table.count_varies(callee)
+                or len(known.returns) != 1
+                and "*" not in known.returns
+            ):
                 name = calls.key_of(callee, {})
                 raise Untraceable(f"what `{name}` does is not known without example inputs")
             for slot, traced in operands:
@@ -178,6 +189,8 @@ class Recorder:
         only_reads = isinstance(callee, nn.Module) and known and not (known.writes or known.aliases)
         result, measured = self._execute(callee, args, kwargs, operands, copy=not only_reads)
         self.depends_on_layouts |= known is None or "*" in measured.returns
+        if table.count_varies(callee) and any(t.example.dynamic for _, t in operands):
+            raise Untraceable(f"the number of results of `{calls.name_of(callee)}` depends on data")
         if known is None:
             return result, measured
         if not self.shape_specialized:
@@ -199,11 +212,15 @@ class Recorder:
                 return leaf.example if isinstance(leaf, Symbol) else leaf
 
             function = stand_in(callee, real).forward if isinstance(callee, nn.Module) else callee
-            return function(*calls.map_leaves(real, args), **calls.map_leaves(real, kwargs))
+            return for_model(
+                function, *calls.map_leaves(real, args), **calls.map_leaves(real, kwargs)
+            )
 
         if isinstance(callee, nn.Module):
             self.executed_layers.append(callee)
-        result, effects = measure(run, samples)
+        with same_torch_stream():
+            result, effects = measure(run, samples)
+        effects = on_any_device(calls.key_of(callee, {}).partition(" ")[0], effects)
         for slot, traced in operands:
             if slot in effects.writes or any(slot == source for _, source, _ in effects.aliases):
                 traced.example.tensor = used[traced].detach()

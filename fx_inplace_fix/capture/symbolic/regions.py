@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import fx
 
 from ...compat import torch_private as private
 from ...compat.patches import Interception
-from .watch import paused
+from .preconditions import autocast_devices
+from .watch import for_model, paused
 
 AUTOCAST_ENTER = Interception(torch.autocast, "__enter__")
 AUTOCAST_EXIT = Interception(torch.autocast, "__exit__")
@@ -25,6 +26,8 @@ def stop_gradients() -> bool:
 
 
 class Regions:
+    """Adds a node where a region begins and where it ends."""
+
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
         self.stopped: fx.Node | None = None
@@ -44,14 +47,14 @@ class Regions:
                 arguments = private.autocast_arguments(region)
                 self.autocasts.append(self.graph.call_function(private.enter_autocast, arguments))
         with paused():
-            return proceed(region)
+            return for_model(proceed, region)
 
     def exit_autocast(self, proceed: Callable[..., Any], region: Any, *error: Any) -> Any:
         if private.modes_active():
             with paused():
                 self.graph.call_function(private.exit_autocast, (self.autocasts.pop(),))
         with paused():
-            return proceed(region, *error)
+            return for_model(proceed, region, *error)
 
 
 def regions_in(graph: fx.Graph) -> set[str] | None:
@@ -62,21 +65,33 @@ def regions_in(graph: fx.Graph) -> set[str] | None:
     return {str(node.args[0]) for node in starts if node.args} if starts else None
 
 
-@contextmanager
-def closing_regions(devices: set[str]) -> Iterator[None]:
-    """A graph has no `with` blocks, so an exception would leave its regions open."""
-    states = [(d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in devices]
+def autocast_snapshot(devices: Iterable[str] | None = None) -> Callable[[], None]:
+    """Gives a function that closes the autocast regions that are opened from now on."""
+    states = [
+        (device, torch.is_autocast_enabled(device), torch.get_autocast_dtype(device))
+        for device in (autocast_devices() if devices is None else devices)
+    ]
     torch.autocast_increment_nesting()
     depth = torch.autocast_decrement_nesting()
-    try:
-        yield
-    except BaseException:
-        private.SET_GRAD_ENABLED(True)
+
+    def restore() -> None:
         for device, enabled, dtype in states:
             torch.set_autocast_enabled(device, enabled)
             torch.set_autocast_dtype(device, dtype)
         torch.autocast_increment_nesting()
         while torch.autocast_decrement_nesting() > depth:
-            pass
-        torch.clear_autocast_cache()
+            torch.clear_autocast_cache()
+
+    return restore
+
+
+@contextmanager
+def closing_regions(devices: set[str]) -> Iterator[None]:
+    """A graph has no `with` blocks, so an exception would leave its regions open."""
+    close_autocast = autocast_snapshot(devices)
+    try:
+        yield
+    except BaseException:
+        private.SET_GRAD_ENABLED(True)
+        close_autocast()
         raise

@@ -23,6 +23,13 @@ class Untraceable(BaseException):
         return Obstacle(self.reason, self.place or place_of(self.spot))
 
 
+class OurFault(BaseException):
+    """Carries a TypeError of ours past torch's operators, which turn one into `NotImplemented`."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 @dataclass(eq=False, kw_only=True)
 class SymbolicTrace(Trace):
     """A trace, with the graph that can stand in for the forward while its preconditions hold."""
@@ -35,3 +42,22 @@ class SymbolicTrace(Trace):
     """Holds what the graph uses and the model does not own."""
     locations: dict[Value, Location] = field(default_factory=dict)
     """Where the model keeps each of its tensors that the trace used."""
+    failed: bool = False
+    """Whether a fault in this library ended it, so that it says nothing about the model."""
+
+    @classmethod
+    def after_fault(cls, stage: str, error: Exception, extras: nn.Module) -> SymbolicTrace:
+        """The empty trace that takes the place of one that this library failed to make."""
+        reason = f"fx_inplace_fix itself failed in {stage}, with {type(error).__name__}"
+        return cls(
+            ops=[],
+            inputs=[],
+            outputs=[],
+            obstacle=Obstacle(reason),
+            complete=False,
+            graph=fx.Graph(),
+            nodes={},
+            preconditions=Preconditions(),
+            extras=extras,
+            failed=True,
+        )

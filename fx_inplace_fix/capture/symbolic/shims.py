@@ -1,77 +1,76 @@
-"""Stand-ins, during a trace, for functions that would misread a symbol or hide a read."""
+"""Stand-ins, during a trace, for functions that would misread a symbol or hide a call."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, get_args
+from types import BuiltinMethodType, FunctionType, MethodType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...compat.patches import Handler, Interception
-from .proxies import is_proxy, may_be_parameter
-from .result import Untraceable
-from .state_tracker import StateTracker
+from ...ir.site import is_model_code
 from .symbols import Symbol
-from .watch import paused
-
-_PARAMETER = torch.nn.Parameter()
+from .watch import for_model
 
 
-def builtin_shims(tracker: StateTracker) -> dict[str, Callable[..., Any]]:
-    """These go into the globals of the model's code, where they shadow the builtins."""
+class PrivateGlobals:
+    """Runs a forward with a copy of its globals, so that stand-ins never enter the real ones.
 
-    def by_name(builtin: Callable[..., Any]) -> Callable[..., Any]:
-        def shim(owner: Any, name: str, *default: Any) -> Any:
-            with paused():
-                if isinstance(owner, Symbol):
-                    owner.force()
-                if is_proxy(owner) and not hasattr(Tensor, name):
-                    raise Untraceable(f"it looks for `{name}` on a tensor")
-                tracker.probe(owner, name)
-            return builtin(owner, name, *default)
+    The functions that the forward calls keep their own globals. There `len` of a tensor needs
+    example inputs, and an `apply` that was bound earlier stops the trace.
+    """
 
-        return shim
+    def __init__(self) -> None:
+        self.copies: dict[int, Any] = {}
+        self.originals: dict[int, dict[str, Any]] = {}
 
-    def on_known_value(builtin: Callable[..., Any]) -> Callable[..., Any]:
-        def shim(value: Any, *rest: Any) -> Any:
-            if isinstance(value, Symbol):
-                value.force()
-            with paused():
-                if isinstance(value, Tensor) and any(map(_is_legacy_type, rest)):
-                    raise Untraceable("it tests for a type such as `torch.FloatTensor`")
-                tracker.pin(value)
-            answer = builtin(value, *rest)
-            if may_be_parameter(value) and answer != builtin(_PARAMETER, *rest):
-                raise Untraceable("it asks whether a tensor is a parameter")
-            return answer
+    def around(self, forward: Any) -> Callable[..., Any]:
+        if type(forward) is MethodType:
+            return MethodType(self.around(forward.__func__), forward.__self__)
+        if type(forward) is not FunctionType or not is_model_code(forward.__code__.co_filename):
+            return forward
+        table = self._copy_of(forward.__globals__)
+        twin = FunctionType(
+            forward.__code__, table, forward.__name__, forward.__defaults__, forward.__closure__
+        )
+        twin.__kwdefaults__ = forward.__kwdefaults__
+        return twin
 
-        return shim
+    def original_of(self, table: dict[str, Any]) -> dict[str, Any]:
+        return self.originals.get(id(table), table)
 
-    def length(value: Any) -> Any:
-        if isinstance(value, Symbol):
-            return value.derive(len, value)
-        return value.size(0) if isinstance(value, Tensor) else len(value)
-
-    return {
-        "getattr": by_name(getattr),
-        "hasattr": by_name(hasattr),
-        "isinstance": on_known_value(isinstance),
-        "type": on_known_value(type),
-        "len": length,
-    }
+    def _copy_of(self, table: dict[str, Any]) -> dict[str, Any]:
+        if id(table) not in self.copies:
+            stand_ins = {name: late_apply(value) or value for name, value in table.copy().items()}
+            copy = self.copies[id(table)] = {"len": _length} | stand_ins
+            self.originals[id(copy)] = table
+        return self.copies[id(table)]
 
 
-def _is_legacy_type(classes: Any) -> bool:
-    """These look at dtype and device without telling a torch function mode."""
-    parts = classes if isinstance(classes, tuple) else get_args(classes)
-    return isinstance(classes, type(torch.FloatTensor)) or any(map(_is_legacy_type, parts))
+def late_apply(value: Any) -> Callable[..., Any] | None:
+    """A stand-in for `sign = Sign.apply`, which was bound before `apply` was intercepted."""
+    owner: Any = value.__self__ if type(value) in (MethodType, BuiltinMethodType) else None
+    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+    if is_function and value.__name__ == "apply":
+        return lambda *args, **kwargs: owner.apply(*args, **kwargs)
+    return None
 
 
-def _math(original: Handler, *args: Any) -> Any:
+def _length(value: Any) -> Any:
+    """The builtin insists on an int, and so cannot give a symbol."""
+    if isinstance(value, Symbol):
+        return value.derive(len, value)
+    return value.size(0) if isinstance(value, Tensor) else for_model(len, value)
+
+
+def _math(original: Handler, *args: Any, **kwargs: Any) -> Any:
     symbol = next((arg for arg in args if isinstance(arg, Symbol)), None)
-    return original(*args) if symbol is None else symbol.derive(original, *args)
+    if symbol is None or kwargs:
+        return for_model(original, *args, **kwargs)
+    return symbol.derive(original, *args)
 
 
 def _sizes_as_tuple(skip: int) -> Handler:
@@ -80,16 +79,16 @@ def _sizes_as_tuple(skip: int) -> Handler:
     def handler(original: Handler, *args: Any, **kwargs: Any) -> Any:
         if len(args) > skip + 1 and isinstance(args[skip], Symbol):
             args = (*args[:skip], args[skip:])
-        return original(*args, **kwargs)
+        return for_model(original, *args, **kwargs)
 
     return handler
 
 
 def _set_attribute(original: Handler, tensor: Tensor, name: str, value: Any) -> None:
     if name in ("real", "imag"):  # These two setters write without telling a torch function mode.
-        getattr(tensor, name)[...] = value
+        for_model(Tensor.__setitem__, getattr(tensor, name), ..., value)
     else:
-        original(tensor, name, value)
+        for_model(original, tensor, name, value)
 
 
 _FACTORIES = "zeros", "ones", "empty"

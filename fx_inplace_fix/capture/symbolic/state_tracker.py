@@ -1,4 +1,4 @@
-"""The Python state that a forward can tracker.
+"""The Python state that a forward can reach.
 
 Code gets at state by name, so each name that it uses is followed before it runs. What is found
 becomes a precondition of the trace, and is copied so that a change can be noticed and undone.
@@ -11,9 +11,10 @@ import functools
 import types
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...compat.torch_private import CHILDREN, TENSOR_TABLES
@@ -21,7 +22,7 @@ from ...ir.site import Instruction, Place, place_at
 from ..state import Saved
 from .allowed import is_pure_builtin
 from .kinds import (
-    SHADOWED,
+    KNOWN_BY_NAME,
     STEADY_MODULES,
     WRAPPERS,
     has_hidden_state,
@@ -34,11 +35,19 @@ from .result import Untraceable
 
 MAX_ITEMS = 2000  # Checking a larger container before each call would cost more than the guard.
 
+_STOCK = "torch.", "builtins"
+_MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
 _contents = attrgetter("cell_contents")
 _FUNCTION_PARTS = [attrgetter(name) for name in ("__code__", "__defaults__", "__kwdefaults__")]
 
 
 class StateTracker:
+    """Follows names from the model, its globals and its closures, as traced code uses them.
+
+    For `self.config.scale`, it visits the model, waits until some code names `config`, visits
+    that object, and so on. Attributes that no code names are never looked at.
+    """
+
     def __init__(self, preconditions: Preconditions, substitute: Callable[[Any], Any]) -> None:
         self.preconditions = preconditions
         self.substitute = substitute
@@ -55,6 +64,8 @@ class StateTracker:
         self.copies: list[tuple[Saved, str]] = []
         self.swapped: list[tuple[Any, Any, Any]] = []
         self.steady: list[types.ModuleType] = []
+        self.legacy_types: list[type] = []
+        """Those like `torch.FloatTensor` that were reached under other names."""
         self.pending: list[tuple[Any, str]] = []
 
     def visit(self, value: Any, name: str) -> None:
@@ -81,6 +92,23 @@ class StateTracker:
             self.preconditions.equal.add(functools.partial(hasattr, owner), name)
             self.pin(owner)
 
+    def probe_all(self, module: nn.Module) -> None:
+        """`getattr` or `hasattr` is about to look at `module`, for a name that is not known."""
+        state = vars(module)
+        own = (cls for cls in type(module).__mro__ if not cls.__module__.startswith(_STOCK))
+        for table in (state, *(state[key] for key in TENSOR_TABLES), *map(vars, own)):
+            if id(table) in self.owners:
+                self.preconditions.equal.add(list, table)
+            for key in table.keys() - _MODULE_FIELDS:
+                if not key.startswith("__"):
+                    self.use(key, None)
+
+    def pin_classes(self) -> None:
+        """Python may have asked for the class of any of the model's tensors."""
+        for locations in self.locations.values():
+            for location in locations:
+                self.preconditions.class_at(location)
+
     def pin(self, value: Any) -> None:
         """Python has looked at this object itself, so no other tensor may take its place."""
         for table, key in self.locations.get(id(value), ()):
@@ -102,6 +130,19 @@ class StateTracker:
                 if isinstance(inner, types.ModuleType) and inner not in self.steady:
                     self.steady.append(inner)
 
+    def read_switches(self, table: dict[str, Any], code: types.CodeType) -> None:
+        """Torch keeps settings in globals, as `parametrize.cached()` does. `code` may read some."""
+        for name in code.co_names:
+            if type(table.get(name)) in (bool, int) and (id(table), name) not in self.followed:
+                self.followed.add((id(table), name))
+                self.preconditions.identical.add(table.get, name)
+
+    def depend_on(self, question: Callable[[], object]) -> None:
+        """Traced code has asked `question`, so the graph is for the present answer."""
+        if (id(question), None) not in self.followed:
+            self.followed.add((id(question), None))
+            self.preconditions.equal.add(call, question)
+
     def enter(self, code: types.CodeType) -> None:
         self.entered.add(id(code))
         for function in self.functions.pop(id(code), ()):
@@ -117,6 +158,7 @@ class StateTracker:
         for table, key, original in reversed(self.swapped):
             table[key] = original
         changes = [(saved.restore(), name) for saved, name in self.copies]
+        self.swapped, self.copies = [], []
         found = [(keys, name) for keys, name in changes if keys is not None]
         names = [next((k for k in keys if k in self.used), name) for keys, name in found]
         return names[0] if names else None
@@ -142,7 +184,8 @@ class StateTracker:
             self.preconditions.identical.add(table.__getitem__, key)
         self.pending.append((value, name or key))
         substitute = self.substitute(value)
-        if substitute is not None and isinstance(table, dict | list):
+        # A module's globals belong to all threads, and are never touched.
+        if substitute and isinstance(table, dict | list) and not _is_globals(table):
             self.swapped.append((table, key, value))
             table[key] = substitute
         return None
@@ -164,9 +207,11 @@ class StateTracker:
         if id(value) in self.seen or is_inert(value):
             return
         self.seen[id(value)] = value
-        if id(value) in SHADOWED:
+        if id(value) in KNOWN_BY_NAME:
             self._refuse(name)
-        if type(value) in WRAPPERS:
+        if type(value) is type(torch.FloatTensor):
+            self.legacy_types.append(value)
+        elif type(value) in WRAPPERS:
             self.pending += [(getattr(value, part), name) for part in WRAPPERS[type(value)]]
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, name)
@@ -237,12 +282,14 @@ class StateTracker:
     def _await_shadows(self, table: Mapping[str, Any], cls: type) -> None:
         """An attribute that is added to `table` later may shadow one that `cls` gives now."""
         for base in cls.__mro__:
-            if not base.__module__.startswith(("torch.", "builtins")):
+            if not base.__module__.startswith(_STOCK):
                 for key in vars(base).keys() - table.keys():
                     self._await(table, key)
 
     def _visit_instance(self, value: Any, name: str) -> None:
         cls = type(value)
+        if isinstance(value, torch.fx.GraphModule) and hasattr(cls, "fx_extras"):
+            raise Untraceable(f"`{name}` is a converted model, which runs its own repairs")
         if has_hidden_state(value):
             self._refuse(name)
         self.pending.append((cls, name))
@@ -256,9 +303,8 @@ class StateTracker:
                 self._visit_items(vars(value), name)
             self.preconditions.identical.add(type, value)
             self.preconditions.identical.add(vars, value)
-            self.preconditions.equal.add(
-                len, vars(value)
-            )  # A new attribute may shadow the class's.
+            # A new attribute may shadow the class's.
+            self.preconditions.equal.add(len, vars(value))
 
     def _visit_items(self, items: Any, name: str) -> None:
         if len(items) > MAX_ITEMS:
@@ -299,6 +345,10 @@ class StateTracker:
 
     def _refuse(self, name: str) -> None:
         raise Untraceable(f"`{name}` is not known to be free of side effects", self.place_of(name))
+
+
+def _is_globals(table: dict[Any, Any] | list[Any]) -> bool:
+    return isinstance(table, dict) and "__builtins__" in table
 
 
 def _types_in(items: Any) -> list[type]:

@@ -11,8 +11,9 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
+from ...ir.site import is_ours
 from .result import Untraceable
-from .watch import paused
+from .watch import current_watch, paused
 
 Record = Callable[[Any, tuple[Any, ...], str], "Symbol"]
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
@@ -41,7 +42,7 @@ class Symbol:
             return result
 
     def force(self, *_: Any) -> NoReturn:
-        raise Untraceable(f"Python code needs {self.about}")
+        raise Untraceable(f"forward needs {self.about}")
 
     __bool__ = __index__ = __int__ = __float__ = __len__ = __hash__ = force
     __str__ = __repr__ = __contains__ = force
@@ -63,7 +64,12 @@ class Symbol:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.force() if _callers_instruction()[0] == "LOAD_ATTR" else type(self)
+        # `isinstance` ends up here, and so do torch's own checks of its arguments.
+        watch, caller = current_watch(), sys._getframe(1).f_code.co_filename
+        is_tested = watch is not None and watch.testing_type and not is_ours(caller)
+        if is_tested or _callers_instruction()[0] == "LOAD_ATTR":
+            self.force()
+        return type(self)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -79,7 +85,7 @@ class Symbol:
 def _check_length(function: Any, args: tuple[Any, ...], about: str) -> Symbol:
     pieces = args[0]
     if function is not expect_length:
-        raise Untraceable(f"Python code needs {about}")
+        raise Untraceable(f"forward needs {about}")
     pieces.node.graph.call_function(function, (pieces.node, args[1]))
     return pieces
 

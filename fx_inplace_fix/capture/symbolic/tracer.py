@@ -3,36 +3,39 @@
 from __future__ import annotations
 
 import gc
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import BuiltinMethodType, MethodType
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from ...compat import patches
 from ...compat import torch_private as private
+from ...compat.tracing import mode_snapshot
 from ...ir.hazard import Obstacle
 from ...ir.site import call_model, place_of, spot
-from ..sandbox import same_random_stream
+from ..models import forward_of
 from .boundary import Inputs, add_output
 from .functions import record_function
+from .isolation import QuietThread, finally_undo
+from .isolation import collection_paused as collection_paused
+from .lines import LinedGraph
 from .modules import Modules
 from .ops import Ops
 from .preconditions import Preconditions
 from .proxies import Proxies, has_attributes
 from .recorder import Recorder
-from .regions import AUTOCAST_ENTER, AUTOCAST_EXIT, Regions
-from .result import SymbolicTrace, Untraceable
-from .shims import FUNCTION_SHIMS, builtin_shims
+from .regions import AUTOCAST_ENTER, AUTOCAST_EXIT, Regions, autocast_snapshot
+from .result import OurFault, SymbolicTrace, Untraceable
+from .shims import FUNCTION_SHIMS, PrivateGlobals, late_apply
 from .side_effects import SideEffectCheck
 from .signature import Call, Signature
 from .state_tracker import StateTracker
-from .watch import Watch, paused
+from .watch import Watch, can_watch, for_model, is_our_fault, paused
 
 
 def trace(
@@ -47,49 +50,67 @@ def trace(
     """Traces `forward(*call.args, **call.kwargs)`, and leaves no mark on the model.
 
     With `shape_specialized`, the tensors in `call` are real examples. Else only their places count.
-    A `lenient` trace records whatever one run does, side effects and all. It belongs in a sandbox,
-    and never stands in for the forward.
+    What the model does wrong ends in an obstacle. An exception from here is a fault of our own.
     """
-    with (
-        collection_paused(),
-        same_random_stream(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
-        return Tracer(model, extras, shape_specialized, lenient).run(model, forward, call)
 
+    def run() -> SymbolicTrace:
+        tracer = Tracer(model, extras, shape_specialized, lenient)
+        return finally_undo(partial(tracer.run, model, forward, call), tracer.undo)
 
-@contextmanager
-def collection_paused() -> Iterator[None]:
-    """A finalizer in mid-trace would look like the model's code, and full collections are slow."""
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if collecting:
-            gc.enable()
+    if can_watch():
+        return run()
+    with ThreadPoolExecutor(1) as other_thread:  # Each thread has its own profile function.
+        return other_thread.submit(run).result()
 
 
 class Tracer(TorchFunctionMode):
+    """Makes one trace. It joins the parts that record ops, modules, regions and Python state."""
+
     def __init__(
         self, model: nn.Module, extras: nn.Module, shape_specialized: bool, lenient: bool
     ) -> None:
         super().__init__()
         self.lenient = lenient
         self.preconditions = Preconditions()
-        self.tracker = StateTracker(self.preconditions, _rebound_apply)
-        self.side_effects = SideEffectCheck(self.tracker, builtin_shims(self.tracker))
+        self.tracker = StateTracker(self.preconditions, late_apply)
+        self.globals = PrivateGlobals()
+        self.side_effects = SideEffectCheck(self.tracker, self.globals)
         self.watch = Watch() if lenient else self.side_effects
+        self.graph = LinedGraph(forward_of(model))
         self.proxies = Proxies(
-            model, fx.Graph(), extras, None if lenient else self.tracker, shape_specialized
+            model, self.graph, extras, None if lenient else self.tracker, shape_specialized
         )
         self.recorder = Recorder(self.proxies)
-        self.modules = Modules(self.recorder, self.preconditions)
+        self.modules = Modules(self.recorder, self.preconditions, self.globals)
         self.regions = Regions(self.proxies.graph)
         self.ops = Ops(self.recorder, self.preconditions)
+        handlers = {
+            patches.MODULE_CALL: self._on_module,
+            patches.FUNCTION_APPLY: self._on_function,
+            AUTOCAST_ENTER: self.regions.enter_autocast,
+            AUTOCAST_EXIT: self.regions.exit_autocast,
+        }
+        self.intercepted, self.quiet = patches.Intercepted(handlers | FUNCTION_SHIMS), QuietThread()
+        self.restores: list[Callable[[], object]] = [
+            partial(Watch.__exit__, self.watch),
+            mode_snapshot(),
+            self.quiet.__exit__,
+            self.tracker.undo,
+            autocast_snapshot(),
+            partial(private.SET_GRAD_ENABLED, torch.is_grad_enabled()),
+            gc.enable if gc.isenabled() else gc.disable,
+        ]
+
+    def undo(self) -> None:
+        """An interrupt can cut a `with` block short at either end. This may run any time after."""
+        for restore in self.restores:
+            restore()
 
     def run(self, model: nn.Module, forward: Callable[..., Any], call: Call) -> SymbolicTrace:
+        with collection_paused(), torch.inference_mode(False), torch.enable_grad():
+            return self._trace(model, forward, call)
+
+    def _trace(self, model: nn.Module, forward: Callable[..., Any], call: Call) -> SymbolicTrace:
         result = SymbolicTrace(
             self.recorder.ops,
             inputs=[],
@@ -112,20 +133,24 @@ class Tracer(TorchFunctionMode):
                 for name, value in signature.bind(inputs.args, inputs.kwargs).items():
                     self.tracker.visit(value, name)
             output = self._call(forward, inputs)
+            self.graph.is_running = False
             result.outputs = add_output(self.recorder, output, lambda v: id(v) in self.tracker.seen)
             alive = self.proxies.alive()
             result.outputs += self.ops.escaped + [self.proxies[proxy].value for proxy in alive]
             if not self.lenient and any(map(has_attributes, alive)):
                 raise Untraceable(
-                    "it sets an attribute on a tensor", self.side_effects.attribute_store
+                    "forward sets an attribute on a tensor", self.side_effects.attribute_store
                 )
+        except OurFault as fault:
+            raise fault.error from None
         except Untraceable as stop:
             result.obstacle, result.complete = stop.obstacle, False
         except Exception as error:
+            if is_our_fault(error):
+                raise
             result.obstacle, result.complete = _obstacle_of(error), False
             result.error = error.with_traceback(None)
-        finally:
-            changed = self.tracker.undo()
+        changed = self.tracker.undo()
         for record, node in result.nodes.items():
             record.node = node
         if changed is not None:
@@ -134,7 +159,7 @@ class Tracer(TorchFunctionMode):
                 or self.tracker.place_of(changed)
                 or self.side_effects.item_store
             )
-            result.obstacle = Obstacle(f"it changes Python state (`{changed}`)", place)
+            result.obstacle = Obstacle(f"forward changes Python state (`{changed}`)", place)
         elif result.obstacle is None:
             result.obstacle = self._conclude(result)
         return result
@@ -149,18 +174,9 @@ class Tracer(TorchFunctionMode):
             raise Untraceable("the model has a `forward` of its own")
 
     def _call(self, forward: Callable[..., Any], inputs: Inputs) -> Any:
-        handlers = {
-            patches.MODULE_CALL: self._on_module,
-            patches.FUNCTION_APPLY: self._on_function,
-            AUTOCAST_ENTER: self.regions.enter_autocast,
-            AUTOCAST_EXIT: self.regions.exit_autocast,
-        }
-        with (
-            warnings.catch_warnings(action="ignore"),
-            patches.Intercepted(handlers | FUNCTION_SHIMS),
-            self,
-            self.watch,
-        ):
+        forward = forward if self.lenient else self.globals.around(forward)
+        self.graph.is_running = True
+        with self.quiet, self.intercepted, self, self.watch:
             return call_model(forward, *inputs.args, **inputs.kwargs)
 
     def _conclude(self, result: SymbolicTrace) -> Obstacle | None:
@@ -170,11 +186,17 @@ class Tracer(TorchFunctionMode):
         for place in (
             self.side_effects.identity_tests.values() if self.recorder.hides_singleton else ()
         ):
-            return Obstacle("it may compare a dtype or a bool with `is`", place)
+            return Obstacle("forward may compare a dtype or a bool with `is`", place)
         for name in self.tracker.tensor_names() & self.side_effects.identity_tests.keys():
-            return Obstacle("it compares tensors with `is`", self.side_effects.identity_tests[name])
+            return Obstacle(
+                "forward compares tensors with `is`", self.side_effects.identity_tests[name]
+            )
         if not torch.is_grad_enabled():
-            return Obstacle("it leaves gradients switched off")
+            return Obstacle("forward leaves gradients switched off")
+        has_disguises = self.recorder.has_symbols or self.proxies.hides_parameter
+        obstacle = self.side_effects.reflection.conclude(has_disguises)
+        if obstacle or self.side_effects.compiler_question:
+            return obstacle or self.side_effects.compiler_question
         for traced in self.proxies.existing.values():
             locations = self.proxies.locations_of(traced)
             result.locations[traced.value] = locations[0]
@@ -195,35 +217,31 @@ class Tracer(TorchFunctionMode):
 
     def _on_module(self, proceed: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not private.modes_active():  # The recorder is running a layer on examples.
-            return proceed(module, *args, **kwargs)
+            return for_model(proceed, module, *args, **kwargs)
         return self.modules.call(proceed, module, args, kwargs)
 
     def _on_function(self, proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not private.modes_active():
-            return proceed(*args, **kwargs)
+            return for_model(proceed, *args, **kwargs)
         if function is CheckpointFunction and self.lenient:
             return args[0](*args[2:])
         if kwargs:
-            raise Untraceable(f"it passes keywords to `{function.__name__}.apply`")
+            raise Untraceable(f"forward passes keywords to `{function.__name__}.apply`")
         return record_function(self.recorder, function, args)
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with paused():
-            function = getattr(function, "intercepts", function)  # Torch finds methods by name.
-            if function is private.SET_GRAD_ENABLED:
-                return self.regions.set_grad_enabled(*args)
-            return self.ops.call(function, args, kwargs or {})
-
-
-def _rebound_apply(value: Any) -> Callable[..., Any] | None:
-    """`sign = Sign.apply` was bound before the interception, and would go unseen."""
-    owner: Any = value.__self__ if isinstance(value, MethodType | BuiltinMethodType) else None
-    is_function = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
-    if is_function and value.__name__ == "apply":
-        return lambda *args, **kwargs: owner.apply(*args, **kwargs)
-    return None
+            try:
+                function = getattr(function, "intercepts", function)  # Torch finds methods by name.
+                if function is private.SET_GRAD_ENABLED:
+                    return self.regions.set_grad_enabled(*args)
+                return self.ops.call(function, args, kwargs or {})
+            except TypeError as error:
+                if is_our_fault(error):
+                    raise OurFault(error) from None
+                raise
 
 
 def _obstacle_of(error: Exception) -> Obstacle:
@@ -232,6 +250,6 @@ def _obstacle_of(error: Exception) -> Obstacle:
         last = last.tb_next
     first_line = str(error).partition("\n")[0]
     return Obstacle(
-        f"tracing it raised {type(error).__name__}: {first_line}",
+        f"tracing forward raised {type(error).__name__}: {first_line}",
         place_of(spot(last.tb_frame)) if last else None,
     )

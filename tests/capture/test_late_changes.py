@@ -223,7 +223,7 @@ def test_an_object_that_is_a_key_or_the_end_of_a_slice():
 @pytest.mark.parametrize("examples", [False, True])
 @pytest.mark.parametrize(
     "factor",
-    [lambda m: m.a.weight[:3].size(m.dim), lambda m: len(torch.zeros(m.count, 2)) + 1],
+    [lambda m: m.a.weight[:3].size(m.dim), lambda m: torch.zeros(m.count, 2).size(0) + 1],
 )
 def test_a_tensor_that_stands_for_a_size(factor, examples):
     model = scaled_by(factor, count=torch.tensor([0]), dim=torch.tensor(0))

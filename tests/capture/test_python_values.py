@@ -120,7 +120,7 @@ ALWAYS_A_GRAPH = [
     resizes_buffer_as_out,
 ]
 A_GRAPH_WITH_EXAMPLES = [
-    lambda self, y: y * (2 if hasattr(y.size(0), "__len__") else 3),
+    lambda self, y: y * (2 if (lambda size: hasattr(size, "__len__"))(y.size(0)) else 3),
     lambda self, y: y * (2 if (y.size(0) > 2) is True else 3),
     lambda self, y: y * (2 if ((None,) * y.size(0))[0] is None else 3),
     lambda self, y: y * len(y.size(0).__class__.__name__),
