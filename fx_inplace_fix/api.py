@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import fx, nn
 
-from .backends.runtime.observation import Observation
-from .backends.runtime.observer import Observer
 from .capture.models import as_module
 from .examine.analysis import report_on
+from .examine.diagnosis import diagnosis
 from .examine.trial import check_fit, examples_of
-from .ir.hazard import UNDECIDED
+from .ir.hazard import NEVER_REPAIRED
 from .ir.site import here
 from .report.report import Report
 from .wrappers.module import Converted, convert, original_of
@@ -46,8 +45,8 @@ def make_autograd_safe(
     if isinstance(model, Converted):
         outside_writes = outside_writes or model._fx.outside_writes
     fixed = convert(module, examples, outside_writes)
-    analyses = fixed._fx.convert(examples)
-    if examples is not None and analyses[0].trace.error is not None:
+    fixed._fx.convert(examples)
+    if examples is not None and fixed._fx.fails_on_examples:
         check_fit(module, examples)
     return fixed
 
@@ -63,19 +62,13 @@ def analyze(
     examples, caller = examples_of(module, example_inputs, example_kwargs), here()
     report = report_on(module, examples, caller.file if caller else None)
     if isinstance(model, Converted):  # It mends all the others.
-        report.hazards[:] = [h for h in report.hazards if h.cause in UNDECIDED]
+        return report.only(lambda hazard: hazard.cause in NEVER_REPAIRED)
     return report
 
 
-@contextmanager
-def diagnose() -> Iterator[Report]:
+def diagnose() -> AbstractContextManager[Report]:
     """Watches the training code in this block, and names both lines of each hazard.
 
     It repairs nothing. Where PyTorch raises, the error still comes, with the lines attached.
     """
-    observer = Observer()
-    try:
-        with Observation(observer):
-            yield Report(observer.hazards)
-    finally:
-        observer.is_open = False
+    return diagnosis()

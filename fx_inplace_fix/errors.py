@@ -25,9 +25,3 @@ def report_internal_error(stage: str, error: Exception) -> None:
     details = "".join(traceback.format_exception(error))
     message = f"fx_inplace_fix failed in {stage}. This is not a fault of your model.\n{details}"
     warnings.warn(InternalError(message), stacklevel=2)
-
-
-def is_refusal(error: BaseException) -> bool:
-    """Whether this is PyTorch's error for a write that it refuses in forward."""
-    phrases = "in an in-place operation", "modified inplace", "out=... arguments"
-    return isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)

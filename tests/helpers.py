@@ -67,7 +67,8 @@ def gradients(loss, model):
 
 
 def tier_of(fixed, *args, **kwargs):
-    """The tier that one call really takes."""
+    """The tier that such a call really takes, once a first one has tested the trace."""
+    fixed(*args, **kwargs)
     guarded = mock.patch.object(
         Dispatcher, "call_guarded", autospec=True, side_effect=Dispatcher.call_guarded
     )
@@ -82,6 +83,7 @@ def checked(model, *args, tier="graph", examples=False):
     fixed = make_autograd_safe(model, args if examples else None)
     verify(model, fixed, args)
     assert tier_of(fixed, *(arg.clone() if torch.is_tensor(arg) else arg for arg in args)) == tier
+    verify(model, fixed, args)  # The first call ran guarded, and this one takes the tier.
     return fixed
 
 
@@ -114,7 +116,9 @@ def torch_state():
 
     import torch.utils.checkpoint as checkpoint
 
+    patched = torch.UntypedStorage, torch.autograd.function.BackwardCFunction
     return (
+        torch.autograd._engine_run_backward,
         torch._C._len_torch_function_stack(),
         torch._C._autograd._top_saved_tensors_default_hooks(False),
         torch._C._autograd._push_saved_tensors_default_hooks,
@@ -122,7 +126,7 @@ def torch_state():
         vars(torch.autograd.Function)["apply"],
         [
             dict(vars(owner))
-            for owner in (nn.Module, torch.Tensor, torch.autocast, threading.Thread)
+            for owner in (nn.Module, torch.Tensor, torch.autocast, threading.Thread, *patched)
         ],
         [value for name, value in vars(checkpoint).items() if "generator" in name],
         (torch.zeros, math.sqrt, sys.getprofile()),

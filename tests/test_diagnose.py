@@ -28,9 +28,9 @@ def test_the_error_is_still_raised_and_has_both_lines():
 def test_backward_after_the_block_raises_too():
     with diagnose() as report:
         loss = Residual()(batch()).sum()
-    with pytest.raises(RuntimeError, match=VERSION_ERROR):
+    with pytest.raises(RuntimeError, match=f"(?s){VERSION_ERROR}.*written by add_"):
         loss.backward()
-    only_hazard(report)
+    assert report.hazards == []  # A report is a value once its block has ended.
 
 
 def test_all_hazards_of_a_step_are_listed_and_merged_by_line():

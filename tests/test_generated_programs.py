@@ -13,7 +13,7 @@ from programs import load, loss_of, programs, two_calls
 
 from fx_inplace_fix import InplaceError, analyze, copy_on_write, make_autograd_safe
 from fx_inplace_fix.backends.source.files import write_changes
-from fx_inplace_fix.errors import is_refusal
+from fx_inplace_fix.compat.messages import is_refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 # Finite differences see through these, and autograd by design does not.

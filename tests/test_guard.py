@@ -51,7 +51,6 @@ def in_inference_mode(tensor):
         lambda: torch.ones(100, 4)[7],
         lambda: torch.from_numpy(np.ones(4, dtype="float32")),
         lambda: torch.ones(4).share_memory_(),
-        lambda: nn.Parameter(torch.ones(4).share_memory_(), requires_grad=False),
         exposed_to_numpy,
     ],
 )
@@ -100,8 +99,10 @@ def test_an_input_is_given_back_without_a_copy(context, runs_backward):
 def test_nothing_is_copied_until_it_is_written():
     with copy_on_write():
         y = batch().requires_grad_().exp()
-    address = torch._C._data_address
-    assert address(y.grad_fn._saved_result) == address(y)
+        assert y.grad_fn._saved_result.data_ptr() == y.data_ptr()
+        node, address = y.grad_fn, y.data_ptr()
+        y += 1
+        assert node._saved_result.data_ptr() != address and y.data_ptr() == address
 
 
 def test_a_small_view_does_not_keep_its_storage():
@@ -156,13 +157,21 @@ def test_a_backward_that_updates_a_buffer_reaches_it():
     assert counter.tolist() == [1] * 4
 
 
-def test_a_backward_that_overwrites_an_activation_cannot_run_twice():
+def test_a_backward_that_overwrites_an_activation_sees_the_saved_values_each_time():
+    seen = []
+
+    class Scribbles(WritesInBackward):
+        @staticmethod
+        def backward(ctx, gradient):
+            seen.append(ctx.saved_tensors[0].clone())
+            return WritesInBackward.backward(ctx, gradient)
+
     x = batch().requires_grad_()
     with copy_on_write():
-        loss = WritesInBackward.apply(x, x * 2).sum()
-    loss.backward(retain_graph=True)
-    with pytest.raises(InplaceError):
-        loss.backward()
+        loss = Scribbles.apply(x, x * 2).sum()
+    for _ in range(3):
+        loss.backward(retain_graph=True)
+    torch.testing.assert_close(seen, [x * 2] * 3)
 
 
 def offloaded(function, x):
@@ -226,7 +235,8 @@ class TestCheckpointingAndOffloading:
 def test_recomputation_after_a_step_raises(wrap, outside_writes):
     model = net(lambda self, x: wrap(lambda y: self.a(y).tanh(), x))
     loss = make_autograd_safe(model, outside_writes=outside_writes)(batch().requires_grad_()).sum()
-    model.a.bias.data.add_(1)
+    with torch.no_grad():
+        (model.a.bias.data if outside_writes else model.a.bias).add_(1)
     with pytest.raises(InplaceError, match="recomputation would see the new values"):
         loss.backward()
 

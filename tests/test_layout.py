@@ -12,12 +12,8 @@ PACKAGE = ROOT / "fx_inplace_fix"
 STAGES = [
     "errors",
     "compat",
-    "ir.site",
-    "ir.advice",
-    "ir.hazard",
-    "effects",
-    "capture.symbolic.preconditions",
     "ir",
+    "effects",
     "capture",
     "analysis",
     "backends.graph",

@@ -1,10 +1,12 @@
-"""Temporary, reference-counted patches of torch that only the asking thread feels."""
+"""Temporary patches of torch, which only the thread that asked for them feels."""
 
 from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -15,81 +17,109 @@ from . import torch_private
 Handler = Callable[..., Any]
 
 
-class _Handlers(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[Handler] = []
-
-
 class Interception:
-    """Sends calls of `owner.name` to `handler(original, *args)`, while a handler is installed."""
+    """Sends calls of `owner.name` to `handler(proceed, *args)` while a handler is installed.
 
-    def __init__(self, owner: Any, name: str) -> None:
+    The newest handler runs first, and `proceed` leads to the next one, or to the original.
+
+    An interrupt can cut `install` or `uninstall` short at any line. Neither counts anything, so
+    calling `uninstall` again always finishes the job.
+    """
+
+    def __init__(self, owner: object, name: str) -> None:
         self.owner, self.name = owner, name
-        self.handlers = _Handlers()
+        self.handlers: dict[object, tuple[int, Handler]] = {}
+        """Each user's thread and handler, the newest last."""
         self.lock = threading.RLock()  # A finalizer may end a `with` block at any moment.
-        self.users = 0
         self.original: Any = None
         self.replacement: Any = None
-        self.inherited = False
+        self.is_inherited = False
 
-    def install(self, handler: Handler) -> None:
+    def install(self, user: object, handler: Handler) -> None:
         with self.lock:
-            if not self.users:
-                own = vars(self.owner).get(self.name)
-                self.inherited = own is None
-                original = own or inspect.getattr_static(self.owner, self.name)
+            own = vars(self.owner).get(self.name)
+            if not self.handlers and (own is None or own is not self.replacement):
+                self.is_inherited = own is None
+                original = own or self._inherited()
                 if original is not self.original:
                     self.original, self.replacement = original, self._replace(original)
                 setattr(self.owner, self.name, self.replacement)
-            self.users += 1
-        self.handlers.stack.append(handler)
+            self.handlers[user] = get_ident(), handler
 
-    def uninstall(self) -> None:
-        self.handlers.stack.pop()
+    def uninstall(self, user: object) -> None:
         with self.lock:
-            self.users -= 1
-            if self.users:
+            self.handlers.pop(user, None)
+            own = vars(self.owner).get(self.name)
+            # A patch that other code has laid over ours stays, and ours then passes calls on.
+            if self.handlers or own is None or own is not self.replacement:
                 return
-            if self.inherited:
+            if self.is_inherited:
                 delattr(self.owner, self.name)
             else:
                 setattr(self.owner, self.name, self.original)
 
+    def _inherited(self) -> object:
+        bases = inspect.getmro(self.owner)  # type: ignore[arg-type]
+        return next(vars(base)[self.name] for base in bases if self.name in vars(base))
+
     def _replace(self, original: Any) -> Any:
         handlers = self.handlers
 
-        def call(proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
-            if not is_dynamo_compiling() and handlers.stack:
-                return handlers.stack[-1](proceed, *args, **kwargs)
+        def call(proceed: Handler, bound: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
+            if not is_dynamo_compiling():
+                this_thread = get_ident()
+                installed = [h for thread, h in [*handlers.values()] if thread == this_thread]
+                for handler in dict.fromkeys(installed):
+                    proceed = partial(handler, proceed, *bound)
             return proceed(*args, **kwargs)
 
         if type(original).__name__.startswith("classmethod"):
-            return classmethod(lambda cls, *a, **k: call(original.__get__(None, cls), cls, *a, **k))
+            return classmethod(
+                lambda cls, /, *a, **k: call(original.__get__(None, cls), (cls,), *a, **k)
+            )
 
         def replacement(*args: Any, **kwargs: Any) -> Any:
-            return call(original, *args, **kwargs)
+            return call(original, (), *args, **kwargs)
 
         replacement.intercepts = original  # type: ignore[attr-defined]
         return replacement
 
 
 class Intercepted:
-    """A `with` block under several interceptions."""
+    """A `with` block under several interceptions. It may be ended twice, and from any thread."""
 
-    def __init__(self, handlers: dict[Interception, Handler]) -> None:
+    def __init__(self, handlers: Mapping[Interception, Handler]) -> None:
         self.handlers = handlers
 
     def __enter__(self) -> None:
-        for interception, handler in self.handlers.items():
-            interception.install(handler)
+        try:
+            for interception, handler in self.handlers.items():
+                interception.install(self, handler)
+        except BaseException:
+            self.__exit__()
+            raise
 
     def __exit__(self, *error: object) -> None:
         for interception in self.handlers:
-            interception.uninstall()
+            interception.uninstall(self)
+
+
+def assign_visibly(proceed: Handler, tensor: torch.Tensor, name: str, value: Any) -> None:
+    """A handler for `SET_ATTRIBUTE`. Two setters write without telling a torch function mode."""
+    if name in ("real", "imag"):
+        getattr(tensor, name)[...] = value
+    else:
+        proceed(tensor, name, value)
 
 
 MODULE_CALL = Interception(*torch_private.MODULE_CALL)
 FUNCTION_APPLY = Interception(torch.autograd.Function, "apply")
+FUNCTION_CONTEXT = Interception(torch.autograd.function.BackwardCFunction, "__init__")
 PUSH_HOOKS = Interception(*torch_private.PUSH_HOOKS)
 FORBID_HOOKS = Interception(*torch_private.FORBID_HOOKS)
 CHECKPOINT_STEPS = Interception(*torch_private.CHECKPOINT_STEPS)
+RUN_BACKWARD = Interception(*torch_private.RUN_BACKWARD)
+DDP_BROADCAST = Interception(*torch_private.DDP_BROADCAST)
+RESIZE_STORAGE = Interception(torch.UntypedStorage, "resize_")
+SET_ATTRIBUTE = Interception(torch.Tensor, "__setattr__")
+THREAD_START = Interception(threading.Thread, "start")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
-from operator import attrgetter
+from functools import partial
+from operator import attrgetter, call
 from typing import Any
 
 import torch
@@ -15,8 +16,7 @@ from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext, _device_constructors
-from torch.utils.hooks import BackwardHook
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.hooks import BackwardHook, RemovableHandle
 
 _C: Any = torch._C
 _autograd = _C._autograd
@@ -31,10 +31,6 @@ keystr = _pytree.keystr
 # Tensors and their memory.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
-lazy_clone: Callable[[Tensor], Tensor] = Tensor._lazy_clone
-is_lazy: Callable[[Tensor], bool] = _C._is_cow_tensor
-data_address: Callable[[Tensor], int] = _C._data_address  # Unlike data_ptr(), copies nothing.
-replay_view: Callable[[Tensor, Tensor], Tensor | None] = _C.TensorBase._view_func
 negated_view: Callable[[Tensor], Tensor] = torch._neg_view
 versions_kept = torch.autograd._unsafe_preserve_version_counter
 torch_function_off = _C.DisableTorchFunction
@@ -42,6 +38,32 @@ torch_function_off = _C.DisableTorchFunction
 
 def memory_id(storage: torch.UntypedStorage) -> int:
     return storage._cdata
+
+
+def tensors_using(storage: torch.UntypedStorage) -> int:
+    return _C._storage_Use_Count(storage._cdata) - 1  # The Python object counts too.
+
+
+def references_to(tensor: Tensor) -> int:
+    """How often C++ code holds `tensor`. All of Python's references count as one."""
+    return _C.TensorBase._use_count(tensor)
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
+    """The tensors that hold the values of a sparse or wrapped tensor. None for any other."""
+    if is_transformed(tensor):
+        return [untransformed(tensor)]
+    if tensor.layout is torch.sparse_coo:
+        return [tensor._values()]
+    if tensor.layout in _COMPRESSED:
+        return [tensor.detach().values()]
+    if _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for part in parts if isinstance(part, Tensor)]
+    return None
+
+
+_COMPRESSED = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
 
 
 # Why autograd may refuse a write to a view.
@@ -61,6 +83,11 @@ in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 
 def top_hooks() -> Any:
     return _autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_ban_of_transforms(message: str) -> bool:
+    """Whether it is `torch.func` that has forbidden saved-tensor hooks with this message."""
+    return message.startswith("torch.func")
 
 
 FORBID_HOOKS = _autograd, "_saved_tensors_hooks_disable"
@@ -84,6 +111,12 @@ backward_keeps_graph: Callable[[], bool] = _autograd._get_current_graph_task_kee
 backward_will_run = _C._will_engine_execute_node
 running_node = _C._current_autograd_node
 SET_GRAD_ENABLED = _C._set_grad_enabled
+RUN_BACKWARD = torch.autograd, "_engine_run_backward"
+
+
+def function_of(context: Any) -> Any:
+    """The custom Function that `context` is the `ctx` of."""
+    return context._forward_cls
 
 
 def node_number(node: Any) -> int:
@@ -128,6 +161,10 @@ def is_checkpoint_first_pass(pack: Callable[..., Any]) -> bool:
     return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
 
 
+def is_checkpoint_recomputation(pack: Callable[..., Any]) -> bool:
+    return getattr(pack, "__qualname__", "").startswith("_recomputation_hook.")
+
+
 # Torch function modes.
 modes_active: Callable[[], bool] = _C._is_torch_function_mode_enabled
 _device_constructors()  # Fills a cache now, which would otherwise keep a patched `torch.zeros`.
@@ -135,22 +172,30 @@ _device_constructors()  # Fills a cache now, which would otherwise keep a patche
 
 def add_mode(mode: TorchFunctionMode) -> None:
     """Slips `mode` under the active ones, so that their `with` blocks still pop their own."""
-    stack = _pop_modes()
-    stack.insert(bool(stack) and isinstance(stack[0], DeviceContext), mode)
-    _push_modes(stack)
+    stack = active_modes()
+    # The default device insists on the bottom. `with torch.device(...)` is an ordinary block.
+    has_default = stack and isinstance(stack[0], DeviceContext) and hasattr(stack[0], "old_device")
+    stack.insert(1 if has_default else 0, mode)
+    _set_modes(stack)
 
 
 def remove_mode(mode: TorchFunctionMode) -> None:
-    _push_modes([other for other in _pop_modes() if other is not mode])
+    _set_modes([other for other in active_modes() if other is not mode])
 
 
-def _pop_modes() -> list[Any]:
-    return [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+def replace_mode(old: TorchFunctionMode, new: TorchFunctionMode) -> None:
+    _set_modes([new if mode is old else mode for mode in active_modes()])
 
 
-def _push_modes(modes: list[Any]) -> None:
-    for mode in modes:
-        _C._push_on_torch_function_stack(mode)
+def active_modes() -> list[TorchFunctionMode]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def _set_modes(modes: list[TorchFunctionMode]) -> None:
+    # One loop in C pops and pushes, so that no interrupt finds the user's modes off the stack.
+    pops = [_C._pop_torch_function_stack] * _C._len_torch_function_stack()
+    pushes = [partial(_C._push_on_torch_function_stack, mode) for mode in modes]
+    list(map(call, pops + pushes))
 
 
 def dispatch_modes_off() -> Any:
@@ -203,6 +248,16 @@ GLOBAL_HOOKS = [
 ]
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    state = vars(module)
+    return any(state.get(name) for name in FORWARD_HOOKS) or any(GLOBAL_HOOKS[:2])
+
+
+def hooks_registered() -> int:
+    """A number that grows whenever any hook is registered."""
+    return RemovableHandle.next_id
+
+
 def backward_hooks_of(module: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:
     """The full hooks, the pre-hooks and the deprecated non-full hooks of `module`."""
     full, non_full = module._get_backward_hooks()
@@ -221,38 +276,19 @@ def is_compiled(module: nn.Module) -> bool:
 
 # Distributed training.
 DDP_BROADCAST = nn.parallel.DistributedDataParallel, "_distributed_broadcast_coalesced"
-_gathered = WeakIdKeyDictionary()
 
 
 def may_be_sharded() -> bool:
-    """Whether either kind of FSDP may be in use. Only `fully_shard` keeps a list of its modules."""
-    has_wrapper = "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
-    return has_wrapper or bool(_fully_sharded())
-
-
-def _fully_sharded() -> dict[Any, Any]:
-    states = sys.modules.get("torch.distributed._composable_state")
-    return {} if states is None else states._module_state_mapping.data
-
-
-def sharded_original(parameter: Tensor) -> Tensor | None:
-    """The sharded parameter that FSDP gathered `parameter` from, if it did."""
-    if getattr(parameter, "_is_flat_param", False):  # The wrapper swaps this one's `.data`.
-        return parameter
-    if type(parameter) is Tensor or not _fully_sharded():
-        return None
-    if parameter not in _gathered:
-        _gathered[parameter] = None
-        for reference in list(_fully_sharded().values()):
-            state = reference()
-            groups = getattr(state, "_fsdp_param_groups", None)
-            for group in groups or [getattr(state, "_fsdp_param_group", None)]:
-                for entry in getattr(group, "fsdp_params", ()):
-                    if hasattr(entry, "_unsharded_param"):
-                        _gathered[entry._unsharded_param] = entry.sharded_param
-    return _gathered[parameter]
+    return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
 
 
 def is_sharded(module: nn.Module) -> bool:
     sharded = ("FSDPModule", "FullyShardedDataParallel")
     return any(base.__name__ in sharded for base in type(module).__mro__)
+
+
+# Generated code.
+def node_positions(code: Any) -> dict[int, int]:
+    """For each line of the `PythonCode` of an fx graph, the position of its node."""
+    lines = code._lineno_map.items()
+    return {line + code._prologue_start: node for line, node in lines if node is not None}

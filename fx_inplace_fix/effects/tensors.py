@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..compat import torch_private as private
 from ..ir.hazard import Cause
-from ..ir.site import is_ours
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 
@@ -29,21 +27,38 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
+def storages_of(tensor: Tensor) -> list[torch.UntypedStorage]:
+    """The memory that holds the values of any tensor, also a sparse or wrapped one."""
+    parts = private.inner_tensors(tensor) if not _is_dense(tensor) else None
+    if parts is not None:
+        return [storage for part in parts for storage in storages_of(part)]
+    storage = storage_of(tensor)
+    return [] if storage is None else [storage]
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in PLAIN_TYPES and not private.is_transformed(tensor)
+    return is_plain and tensor.layout is torch.strided
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    return not set(storages_of(a)).isdisjoint(storages_of(b))
+
+
+def extent_of(tensor: Tensor) -> range:
+    """The bytes of its storage between a tensor's first element and its last."""
+    if not _is_dense(tensor) or tensor.is_nested:
+        return range(sys.maxsize)
+    start, size = int(tensor.storage_offset()), tensor.element_size()
+    return range(start * size, (start + span_of(tensor)) * size) if tensor.numel() else range(0)
+
+
+def overlap(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     return type(tensor) in PLAIN_TYPES and tensor.layout is torch.strided and not tensor.is_nested
-
-
-def is_filled_later(tensor: Tensor) -> bool:
-    """Call this in a pack hook. `rrelu` saves its noise first, and only then draws it."""
-    if tensor.requires_grad or not tensor.is_floating_point():
-        return False
-    frame: Any = sys._getframe(1)
-    while frame is not None and is_ours(frame.f_code.co_filename):
-        frame = frame.f_back
-    return frame is not None and not _RRELU.isdisjoint(frame.f_code.co_names)
-
-
-_RRELU = frozenset({"rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_"})
 
 
 def is_parameter(tensor: Tensor) -> bool:
@@ -55,8 +70,10 @@ def same_values(a: Tensor, b: Tensor) -> bool:
         return a.size(0) == b.size(0) and all(map(same_values, a.unbind(), b.unbind()))
     if a.shape != b.shape or a.dtype != b.dtype or a.device != b.device:
         return False
-    if a.layout is not torch.strided:
-        a, b = a.to_dense(), b.to_dense()
+    if a.layout is not torch.strided or b.layout is not torch.strided:
+        a, b = (t.to_dense() if t.is_mkldnn else t for t in (a, b))
+        a, b = (t.to_sparse(layout=torch.sparse_coo).coalesce() for t in (a, b))
+        return torch.equal(a.indices(), b.indices()) and same_values(a.values(), b.values())
     return a.is_meta or torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 

@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from ..backends.runtime.mender import Mender
-from ..backends.runtime.observation import Observation
-from ..backends.runtime.observer import Observer
+from ..backends.runtime.handlers import new_scope
+from ..backends.runtime.policy import Policy
+from ..capture.recorded.monitor import Monitor
+from ..ir.hazard import Hazard
 from ..report.report import Report
 
 
 @contextmanager
-def diagnosis(*, keep_going: bool = False) -> Iterator[Report]:
-    """Gives the report of the block. With `keep_going`, each hazard is also repaired."""
-    observer = Observer(raises=not keep_going)
+def diagnosis(
+    *,
+    keep_going: bool = False,
+    on_hazard: Callable[[Hazard], object] | None = None,
+    on_backward: Callable[[], object] | None = None,
+) -> Iterator[Report]:
+    """Gives the report of the block, which can be read while the block runs.
+
+    Args:
+        keep_going: Also repair each hazard, as `copy_on_write()` would, and so find them all.
+        on_hazard: Is called with each new hazard.
+        on_backward: Is called after each outermost backward pass that has succeeded.
+    """
+    monitor = Monitor(keep_going, on_hazard, on_backward)
+    report = Report(monitor.log)
     try:
-        with Mender(observer.refused) if keep_going else nullcontext(), Observation(observer):
-            yield Report(observer.hazards)
+        with new_scope(Policy(monitors=(monitor,))).block():
+            yield report
     finally:
-        observer.is_open = False
+        monitor.on_hazard = None
+        report.close()

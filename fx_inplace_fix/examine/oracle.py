@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,12 +15,25 @@ from torch.utils.checkpoint import CheckpointFunction
 from ..compat import patches
 from ..compat.torch_private import base_of
 from ..effects.calls import map_tensors, short_name
-from ..effects.tensors import is_filled_later
 from ..effects.writes import MAKES_LEAF, SPLITS
+from ..ir.site import is_ours
+
+
+def _is_filled_later(tensor: Tensor) -> bool:
+    """Call this in a pack hook. `rrelu` saves its noise first, and only then draws it."""
+    if tensor.requires_grad or not tensor.is_floating_point():
+        return False
+    frame: Any = sys._getframe(1)
+    while frame is not None and is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and not _RRELU.isdisjoint(frame.f_code.co_names)
+
+
+_RRELU = frozenset({"rrelu", "rrelu_", "rrelu_with_noise", "rrelu_with_noise_"})
 
 
 def _clone(tensor: Tensor) -> Tensor:
-    if is_filled_later(tensor):
+    if _is_filled_later(tensor):
         return tensor
     with torch.enable_grad():  # Inside `torch.func`, outer transforms need the copy's history.
         return tensor.clone().detach_()
@@ -29,7 +43,10 @@ _HOOKS = _clone, lambda copy: copy
 
 
 class BackwardHookFunction(torch.autograd.Function):
-    """Torch's own hands on views, and its hooks know their node by this name."""
+    """Replaces torch's `BackwardHookFunction`, and returns clones instead of views.
+
+    Keep the name: torch finds the node by it.
+    """
 
     @staticmethod
     def forward(ctx: Any, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..backends.runtime.mender import Mender
-from ..backends.runtime.observation import Observation
-from ..backends.runtime.observer import Observer
+from ..backends.runtime.handlers import new_scope
+from ..backends.runtime.policy import Policy
 from ..capture.models import forward_of
+from ..capture.recorded.monitor import Monitor
 from ..capture.sandbox import Copies, sandbox
 from ..capture.state import reachable
 from ..capture.symbolic.signature import Call, Signature
 from ..compat.torch_private import tree_map_only
 from ..effects.calls import map_tensors
-from ..errors import InplaceError, UsageError, is_refusal
-from ..ir.hazard import Hazard
+from ..errors import InplaceError, UsageError
+from ..ir.hazard import REFUSED, Hazard
 from ..ir.site import call_model
 
 
@@ -82,22 +82,22 @@ def tensors_of(output: Any) -> list[Tensor]:
 
 def observe(model: nn.Module, examples: Call) -> list[Hazard]:
     """The hazards of two calls and their backward pass. The second shows the next call's writes."""
-    observer = Observer(raises=False)
+    monitor = Monitor(keep_going=True)
     with trial(model, examples) as first, suppress(InplaceError):
         second = Call(*tree_map_only(Tensor, Copies(), (first.args, first.kwargs)))
-        with Mender(observer.refused), Observation(observer), misfit_explained():
+        with new_scope(Policy(monitors=(monitor,)), is_separate=True).block(), misfit_explained():
             try:
                 outputs = tensors_of(call_model(model, *first.args, **first.kwargs))
-            except RuntimeError as error:
-                if not is_refusal(error):
+            except RuntimeError:
+                if not any(hazard.cause in REFUSED for hazard in monitor.log.hazards):
                     raise
-                return observer.hazards
+                return monitor.log.hazards
             with suppress(Exception):  # Some models cannot be called twice on one cache.
                 call_model(model, *second.args, **second.kwargs)
             outputs = [output for output in outputs if output.requires_grad]
             try:
                 call_model(torch.autograd.backward, outputs, [torch.ones_like(o) for o in outputs])
             except RuntimeError:
-                if not observer.hazards:  # Otherwise they are the likely reason.
+                if not monitor.log.hazards:  # Otherwise they are the likely reason.
                     raise
-    return observer.hazards
+    return monitor.log.hazards

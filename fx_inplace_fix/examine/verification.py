@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from ..capture.models import as_module
 from ..capture.symbolic.signature import CONSTANTS, Call
 from ..compat import torch_private as private
+from ..compat.messages import is_refusal
 from ..effects.calls import map_tensors
 from ..effects.tensors import exact_copy, same_values
-from ..errors import UsageError, VerificationError, is_refusal
+from ..errors import UsageError, VerificationError
 from ..wrappers.module import original_of
 from .oracle import clone_on_save, refusals_avoided
 from .trial import examples_of, misfit_explained, tensors_of, trial
@@ -36,6 +37,16 @@ class _Run:
     gradients: dict[str, Any] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Expected:
+    """What a model gives on some examples, with its true gradients. It can be pickled."""
+
+    forward: dict[str, Any]
+    gradients: dict[str, Any]
+    no_oracle: str | None = None
+    """Why the true gradients are not known, if they are not."""
+
+
 def verify(
     model: Any,
     fixed: Any,
@@ -50,13 +61,29 @@ def verify(
     examples = examples_of(model, example_inputs, example_kwargs)
     if examples is None:
         raise UsageError("`verify` runs both models. Pass example inputs, such as `(x,)`.")
+    check_against(expected_of(model, examples), fixed, examples)
+
+
+def expected_of(model: nn.Module, examples: Call) -> Expected:
+    """The first half of `verify`: runs the original."""
     with misfit_explained():
         try:
-            expected = oracle = _run(model, examples, clone_on_save)
+            oracle = _run(model, examples, clone_on_save)
+            return Expected(oracle.forward, oracle.gradients)
         except RuntimeError as error:
             if not is_refusal(error):
                 raise
-            expected, oracle = _run(model, examples, torch.no_grad), None
+            forward = _run(model, examples, torch.no_grad).forward
+    try:
+        oracle = _run(model, examples, refusals_avoided, lambda leaf: leaf.clone())
+        _compare(oracle.forward, forward, "differs")
+    except (RuntimeError, VerificationError) as error:
+        return Expected(forward, {}, no_oracle=str(error))
+    return Expected(forward, oracle.gradients)
+
+
+def check_against(expected: Expected, fixed: nn.Module, examples: Call) -> None:
+    """The second half of `verify`: runs `fixed`, which may be in another process."""
     try:
         actual = _run(fixed, examples, nullcontext)
     except Exception as error:
@@ -64,16 +91,12 @@ def verify(
             f"The fixed model raises {type(error).__name__}: {error}"
         ) from error
     _compare(actual.forward, expected.forward, "differs from the original's")
-    if oracle is None:
-        try:
-            oracle = _run(model, examples, refusals_avoided, lambda leaf: leaf.clone())
-            _compare(oracle.forward, expected.forward, "differs")
-        except (RuntimeError, VerificationError) as error:
-            raise VerificationError(
-                "The forward pass is right, but there is no oracle for the gradient: the original "
-                f"cannot be differentiated by plain copies ({error})"
-            ) from error
-    _compare(actual.gradients, oracle.gradients, "is not the true one", share_scale=True)
+    if expected.no_oracle is not None:
+        raise VerificationError(
+            "The forward pass is right, but there is no oracle for the gradient: the original "
+            f"cannot be differentiated by plain copies ({expected.no_oracle})"
+        )
+    _compare(actual.gradients, expected.gradients, "is not the true one", share_scale=True)
 
 
 def _run(

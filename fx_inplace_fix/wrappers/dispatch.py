@@ -1,210 +1,224 @@
-"""The two tiers: a rewritten graph while its preconditions hold, and else the guarded original."""
+"""Chooses how each call of a converted model runs.
+
+| The call                                   | Runs                                  |
+| ------------------------------------------ | ------------------------------------- |
+| matches a trace that needs no repair       | the user's forward, as it is          |
+| matches a trace with repairs               | the rewritten graph                   |
+| is any other, or the first to match either | the user's forward, under the guard   |
+"""
 
 from __future__ import annotations
 
-import types
-import weakref
+import gc
+import logging
+import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
-from ..backends.runtime.guard import Guard
-from ..backends.runtime.mender import Mender
-from ..backends.runtime.scopes import observers
-from ..backends.runtime.tripwire import set_tripwire
-from ..backends.runtime.weights import Weights
-from ..capture.models import forward_of
-from ..capture.symbolic.regions import closing_regions
-from ..capture.symbolic.signature import CONSTANTS, Call, Signature, input_signature
+from ..backends.runtime.guard import call_guarded
+from ..backends.runtime.optimizers import count_steps_of
+from ..backends.runtime.version_check import VersionSnapshot
+from ..capture.models import FunctionModel, forward_of
+from ..capture.symbolic.signature import Call, Signature
 from ..capture.symbolic.tracer import collection_paused
 from ..compat import torch_private as private
-from ..effects.calls import leaves_in, map_tensors, tensors_in
-from ..effects.tensors import is_ordinary
-from ..errors import is_refusal
+from ..effects.calls import tensors_in
+from ..errors import report_internal_error
+from ..ir.hazard import Cause
 from ..pipeline import Analysis, specialize, trace_any_shape
-from .specializations import Specialization, specializations_of
-from .vigilance import Vigilance
+from .pickling import without_data
+from .specializations import Specialization, specializations_of, tensors_at
 
-Forward = Callable[..., Any]
+Method = Callable[..., Any]
+logger = logging.getLogger("fx_inplace_fix")
+# No trace sees these, so a model that has one keeps the guard around its graph.
+_UNTRACED_CAUSES = frozenset({Cause.OVERLAP, Cause.INFERENCE_TENSOR, Cause.BACKWARD_WRITE})
+
+
+class _Calls(threading.local):
+    is_running = False
+    """Whether this thread is inside a method of the model."""
 
 
 class Dispatcher:
+    """All that a converted model has beyond the original's state."""
+
     def __init__(self, model: nn.Module, examples: Call | None, outside_writes: bool) -> None:
         self.model, self.outside_writes = model, outside_writes
         self.examples = examples and without_data(examples)
         self.signature = Signature(forward_of(model))
         self.extras = nn.Module()
         self.meta: dict[str, Any] = {}
-        self.vigilance = Vigilance(model)
-        self.saved_weights = weakref.ref(Weights())
         self.specializations: list[Specialization] = []
-        self.devices = _devices_of(model)
-        self.status = _Status("status")
-        self.status.dispatcher = self
+        self.fails_on_examples = False
+        self._obstacle = "it could not be traced"
+        self._placement = _placement_of(model)
+        self._awaits_trace = False
+        self._forward_hooks = -1, False
+        self._logged: str | None = None
+        self._calls = _Calls()
+        count_steps_of(self)
 
-    def convert(self, examples: Call | None) -> list[Analysis]:
-        with collection_paused():
-            analyses = trace_any_shape(self.model, examples, self.extras)
-            analyses = specialize(analyses, self.extras) + analyses if examples else analyses
-            self.specializations = specializations_of(self.model, analyses, self.signature)
-        return analyses
+    def convert(self, examples: Call | None) -> None:
+        self.specializations = self._traced(examples, specialized=examples is not None)
 
     def follow_cast(self) -> None:
         """After `.to()`, traces anew for a new device, or if the graphs relied on the old dtype."""
-        devices, self.devices = self.devices, _devices_of(self.model)
-        if self.specializations and (self.current() is None or devices != self.devices):
-            found = trace_any_shape(self.model, self.examples, self.extras)
-            shape_specialized = [
-                specialization
-                for specialization in self.specializations
-                if specialization.shape_specialized
-            ]
-            self.specializations = shape_specialized + specializations_of(
-                self.model, found, self.signature
-            )
+        before, self._placement = self._placement, _placement_of(self.model)
+        has_moved = {device for device, _ in before} != {device for device, _ in self._placement}
+        if self.specializations and before != self._placement and (has_moved or not self.current()):
+            self.specializations = [s for s in self.specializations if s.shape_specialized]
+            self._awaits_trace = True
+        self._trace_if_due()
 
     def current(self) -> Specialization | None:
-        return next(
-            (
-                specialization
-                for specialization in self.specializations
-                if specialization.preconditions.hold()
-            ),
-            None,
-        )
+        """The specialization for the present mode, whatever the arguments."""
+        return next((each for each in self.specializations if each.preconditions.hold()), None)
 
-    def call(self, fixed: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._call_compiling(fixed, forward, args, kwargs)
-        # A replica has other layers, and an observer should see the model's own lines.
-        if self.specializations and torch.is_grad_enabled() and vars(fixed) is vars(self.model):
-            values = None if observers() else self._bind(args, kwargs)
-            for specialization in self.specializations if values is not None else ():
-                inputs: list[Tensor] = []
-                if (
-                    input_signature(values, specialization.shape_specialized, inputs)
-                    == specialization.input_signature
-                    and specialization.preconditions.hold()
-                    and specialization.accepts(inputs)
-                ):
-                    return self._call_graph(specialization, values, inputs)
+    def weights(self) -> list[Tensor]:
+        saved = (at for each in self.specializations for at in each.saved_weights)
+        return [*self.model.parameters(), *(table[key] for table, key in saved if _has(table, key))]
+
+    def call(self, forward: Method, args: Any, kwargs: Any, objection: str | None) -> Any:
+        """Runs `forward`. An `objection` is the caller's reason why no trace can describe it."""
+        if torch.jit.is_tracing():  # Its check runs the model again, and wants the same ops.
+            return forward(*args, **kwargs)
+        if not torch.is_grad_enabled():
+            return self.call_guarded(forward, args, kwargs)
+        self._trace_if_due()
+        objection = objection or _objection_of_surroundings()
+        values = None if objection else self._bind(args, kwargs)
+        for specialization in self.specializations:
+            if values is not None and specialization.matches(values):
+                self._logged = None
+                if not specialization.is_trusted:
+                    return self._first_call(specialization, values, forward, args, kwargs)
+                if specialization.runs_graph:
+                    forward, args, kwargs = specialization.code, tuple(values.values()), {}
+                return self._call_traced(specialization, forward, args, kwargs)
+        changed = "its arguments or its state differ from those of every trace"
+        self._log(objection or (changed if self.specializations else self._obstacle))
         return self.call_guarded(forward, args, kwargs)
 
-    def call_guarded(self, forward: Forward, args: Any, kwargs: Any) -> Any:
-        mender = Mender()
-        with Guard(self._weights(), self.outside_writes, mender) as guard:
-            if torch.is_grad_enabled() and self.vigilance.is_needed(args, kwargs):
-                guard.watch()
+    def call_method(self, method: Method, args: Any, kwargs: Any) -> Any:
+        """Runs a method other than `forward`. One that the model itself calls is covered."""
+        if self._calls.is_running or torch.jit.is_tracing():
+            return method(*args, **kwargs)
+        return self.call_guarded(method, args, kwargs)
+
+    def call_guarded(self, method: Method, args: Any, kwargs: Any) -> Any:
+        return self._guarded(method, args, kwargs)[0]
+
+    def _guarded(self, method: Method, args: Any, kwargs: Any) -> tuple[Any, set[Cause]]:
+        was_running, has_hooks = self._calls.is_running, self._has_forward_hooks()
+        try:
+            self._calls.is_running = True
+            return call_guarded(method, args, kwargs, self.model, self.outside_writes, has_hooks)
+        finally:
+            self._calls.is_running = was_running
+
+    def _first_call(
+        self, specialization: Specialization, values: Any, forward: Method, args: Any, kwargs: Any
+    ) -> Any:
+        """Runs the user's forward the safe way, and trusts the trace if it has foreseen that."""
+        output, causes = self._guarded(forward, args, kwargs)
+        if causes & _UNTRACED_CAUSES or (causes and not specialization.runs_graph):
+            specialization.needs_guard = True
+        specialization.is_trusted = True
+        return output
+
+    def _call_traced(
+        self, specialization: Specialization, method: Method, args: Any, kwargs: Any
+    ) -> Any:
+        if self.outside_writes or specialization.needs_guard:
+            return self._guarded(method, args, kwargs)[0]
+        first_node, was_running = private.next_node_number(), self._calls.is_running
+        try:
+            self._calls.is_running = True
+            output = method(*args, **kwargs)
+        finally:
+            self._calls.is_running = was_running
+        if specialization.saved_weights and not private.in_func_transform():
+            outputs = tensors_in(getattr(output, "__dict__", None) or output)
+            snapshot = VersionSnapshot(tensors_at(specialization.saved_weights), first_node)
+            snapshot.watch([tensor for tensor in outputs if tensor.requires_grad])
+        return output
+
+    def _traced(self, examples: Call | None, specialized: bool) -> list[Specialization]:
+        with collection_paused():
             try:
-                output = forward(*args, **kwargs)
-            except RuntimeError as error:
-                if is_refusal(error) and not guard.mender.is_on:  # type: ignore[union-attr]
-                    self.vigilance.always = True
-                    error.add_note("No earlier call made such a write. Later calls will mend it.")
-                raise
-        self.vigilance.always |= mender.was_needed
-        return mender.hand_over(output, (args, kwargs, self.model))
+                return self._specializations_for(examples, specialized)
+            finally:
+                # The traces are full of cycles, which would keep a dropped model's weights alive.
+                gc.collect(0)
 
-    def _weights(self) -> Weights:
-        """One record for all the calls that await backward."""
-        weights = self.saved_weights() or Weights()
-        self.saved_weights = weakref.ref(weights)
-        return weights
+    def _specializations_for(
+        self, examples: Call | None, specialized: bool
+    ) -> list[Specialization]:
+        analyses: list[Analysis] = trace_any_shape(self.model, examples, self.extras)
+        if specialized:
+            analyses = specialize(analyses, self.extras) + analyses
+            self.fails_on_examples = analyses[0].trace.error is not None
+        self._obstacle = str(analyses[0].obstacle)
+        try:
+            return specializations_of(self.model, analyses, self.signature)
+        except Exception as error:
+            report_internal_error("generating code for a graph", error)
+            self._obstacle = "of an internal error"
+            return []
 
-    def _bind(self, args: Any, kwargs: Any) -> dict[str, Any] | None:
+    def _trace_if_due(self) -> None:
+        """A hook that is there only for the moment must not cost the graph for good."""
+        if self._awaits_trace and not any(map(private.has_forward_hooks, _parts_of(self.model))):
+            self._awaits_trace = False
+            self.specializations += self._traced(self.examples, specialized=False)
+
+    def _has_forward_hooks(self) -> bool:
+        """Looks at the modules again only after some hook has been registered."""
+        registered = private.hooks_registered()
+        if self._forward_hooks[0] != registered:
+            is_function = isinstance(self.model, FunctionModel)  # It may call any module.
+            found = is_function or any(map(private.has_forward_hooks, _parts_of(self.model)))
+            self._forward_hooks = registered, found
+        return self._forward_hooks[1]
+
+    def _bind(self, args: Any, kwargs: Any) -> Any:
         try:
             return self.signature.bind(args, kwargs)
         except TypeError:  # The forward itself will say so.
             return None
 
-    def _call_graph(self, specialization: Specialization, values: Any, inputs: list[Tensor]) -> Any:
-        # Hooks switch the version check off, and tangents save more than the trace saw.
-        is_unusual = private.top_hooks() is not None or private.in_forward_mode()
-        if self.outside_writes or specialization.needs_guard or is_unusual:
-            with Guard(self._weights(), self.outside_writes, mender=None):
-                return _run(specialization, values)
-        first_node = private.next_node_number()
-        output = _run(specialization, values)
-        if not private.in_func_transform():
-            outputs = [*tensors_in(getattr(output, "__dict__", None) or output)]
-            outputs = [tensor for tensor in outputs if tensor.requires_grad]
-            set_tripwire(specialization.saved_tensors(inputs, outputs), outputs, first_node)
-        return output
-
-    def _call_compiling(self, fixed: nn.Module, forward: Forward, args: Any, kwargs: Any) -> Any:
-        """The graph alone, for `torch.compile` and `torch.export` to capture."""
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        holding, values = self.status.holding, self.signature.bind(args, kwargs)
-        for position, specialization in enumerate(self.specializations):
-            holds = holding[position] == "y" and not (
-                self.outside_writes or specialization.written_inputs
-            )
-            if (
-                holds
-                and input_signature(values, specialization.shape_specialized, [])
-                == specialization.input_signature
-            ):
-                return specialization.run(fixed, *values.values())
-        if self.status.exporting:
-            return forward(*args, **kwargs)
-        return _call_eagerly(self, forward, args, kwargs)
-
-    def guard_graph(self, forward: Forward) -> fx.Graph:
-        """The graph of a model that runs guarded: one call."""
-
-        def guarded_forward(args: Any, kwargs: Any) -> Any:
-            return self.call_guarded(forward, args, kwargs)
-
-        graph = fx.Graph()
-        arguments = graph.placeholder("*args"), graph.placeholder("**kwargs")
-        graph.output(graph.call_function(guarded_forward, arguments))
-        return graph
+    def _log(self, reason: str) -> None:
+        if reason != self._logged:
+            self._logged = reason
+            logger.info("%s runs guarded, because %s.", type(self.model).__name__, reason)
 
 
 private.never_compile(Dispatcher.call_guarded)
-_call_eagerly = private.compiler_off(Dispatcher.call_guarded)
 
 
-class _Status(types.ModuleType):
-    """`torch.compile` cannot trace the checks, but reads a module's attribute anew at each call."""
-
-    dispatcher: Dispatcher
-
-    @property
-    def exporting(self) -> bool:
-        return torch.compiler.is_exporting()  # Torch 2.9 compiles the call itself to True.
-
-    @property
-    def holding(self) -> str:
-        return "".join(
-            "ny"[specialization.preconditions.hold()]
-            for specialization in self.dispatcher.specializations
-        )
+def _objection_of_surroundings() -> str | None:
+    monitoring = getattr(sys, "monitoring", None)
+    if sys.gettrace() or (monitoring and monitoring.get_tool(monitoring.DEBUGGER_ID)):
+        return "a debugger is attached"
+    if private.top_hooks() is not None:  # So it is under `diagnose`, and in a checkpoint.
+        return "saved-tensor hooks have switched autograd's version check off"
+    if private.in_forward_mode():
+        return "tangents save more than the trace saw"
+    return None
 
 
-def _devices_of(model: nn.Module) -> set[torch.device]:
-    return {parameter.device for parameter in model.parameters()}
+def _placement_of(model: nn.Module) -> set[tuple[torch.device, torch.dtype]]:
+    return {(tensor.device, tensor.dtype) for tensor in (*model.parameters(), *model.buffers())}
 
 
-def _run(specialization: Specialization, values: dict[str, Any]) -> Any:
-    if specialization.regions is None:
-        return specialization.run(specialization.mirror, *values.values())
-    with closing_regions(specialization.regions):
-        return specialization.run(specialization.mirror, *values.values())
+def _parts_of(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if module is not model]
 
 
-def without_data(examples: Call) -> Call | None:
-    """The examples as meta tensors, which are safe to keep and to store."""
-    leaves = leaves_in((examples.args, dict(examples.kwargs)))
-    if not all(is_ordinary(v) if isinstance(v, Tensor) else type(v) in CONSTANTS for v in leaves):
-        return None  # No graph takes these.
-    empties: dict[int, Tensor] = {}
-
-    def empty(tensor: Tensor) -> Tensor:
-        made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-        return empties.setdefault(id(tensor), made.requires_grad_(tensor.requires_grad))
-
-    return Call(*map_tensors(empty, (examples.args, dict(examples.kwargs))))
+def _has(table: Any, key: Any) -> bool:
+    return key < len(table) if isinstance(table, list) else key in table

@@ -7,15 +7,20 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from operator import is_
 from typing import Any
 
+import torch
 from torch import fx, nn
 
+from ..capture.models import FunctionModel
 from ..capture.symbolic.signature import Call
 from ..compat import torch_private as private
 from ..errors import UsageError
 from . import pickling
+from .compiling import Status, call_compiling, graph_for_export
 from .dispatch import Dispatcher
+from .methods import bind_as_method, guarded_method, own_methods
 
 
 class _FxField:
@@ -39,7 +44,7 @@ class _FxField:
     def __set__(self, fixed: Any, value: Any) -> None:
         specialization = fixed._fx.current()
         if isinstance(value, fx.Graph) and specialization is not None:
-            specialization.use(value)
+            specialization.edit(value)
         else:
             setattr(fixed._fx.model, self.name, value)
 
@@ -69,14 +74,28 @@ def _guard_own_forward(fixed: Any) -> None:
     """Only where needed, because `torch.compile` cannot see through the descriptor."""
     cls = type(fixed)
     if not isinstance(inspect.getattr_static(cls, "forward"), _OwnForward):
-        object.__setattr__(fixed, "__class__", _subclass(cls, (cls,), _OwnForward(cls.forward)))
+        subclass = _subclass(cls, (cls,), {"forward": _OwnForward(cls.forward)})
+        object.__setattr__(fixed, "__class__", subclass)
 
 
 def _graph_of(fixed: Any) -> fx.Graph:
     specialization = fixed._fx.current()
-    model = fixed._fx.model
-    graph = specialization.graph if specialization else fixed._fx.guard_graph(model.forward)
+    graph = graph_for_export(fixed) or (specialization and specialization.graph)
+    graph = graph or _guard_graph(fixed._fx)
     graph.owning_module = fixed
+    return graph
+
+
+def _guard_graph(dispatcher: Dispatcher) -> fx.Graph:
+    """The graph of a model that runs guarded: one call."""
+
+    def guarded_forward(args: Any, kwargs: Any) -> Any:
+        # `fx.Interpreter` has no keywords, and passes an empty list for them.
+        return dispatcher.call_guarded(dispatcher.model.forward, args, dict(kwargs))
+
+    graph = fx.Graph()
+    arguments = graph.placeholder("*args"), graph.placeholder("**kwargs")
+    graph.output(graph.call_function(guarded_forward, arguments))
     return graph
 
 
@@ -87,7 +106,7 @@ def _code_of(fixed: Any) -> str:
 class _Shell(fx.GraphModule):
     """Holds what belongs to the converted model alone. Its `__dict__` is the original's."""
 
-    __slots__ = ("_fx", private.COMPILED_CALL)
+    __slots__ = ("_fx", "_fx_status", private.COMPILED_CALL)
     _fx: Dispatcher
     shape_env = _lineno_map = _prologue_start = None  # type: ignore[assignment]
     _replace_hooks = _create_node_hooks = _erase_node_hooks = _deepcopy_hooks = ()  # type: ignore[assignment]
@@ -107,6 +126,7 @@ class Converted:
 
     __slots__ = ()
     _fx: Dispatcher
+    _fx_status: Status
 
     graph, _graph = _FxField(_graph_of), _FxField(_graph_of)
     code, _code = _FxField(_code_of), _FxField(_code_of)
@@ -142,7 +162,7 @@ class Converted:
 
     def _replicate_for_data_parallel(self) -> Any:
         replica = _take_class(blank(), self._fx.model._replicate_for_data_parallel())
-        replica._fx = self._fx
+        replica._fx, replica._fx_status = self._fx, self._fx_status
         return replica
 
     def _call_impl(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +178,7 @@ class Converted:
     def recompile(self) -> None:
         """Takes up edits of `graph`."""
         for specialization in self._fx.specializations:
-            specialization.use(specialization.graph)
+            specialization.edit(specialization.graph)
 
 
 def blank() -> Any:
@@ -176,12 +196,18 @@ def convert(model: nn.Module, examples: Call | None, outside_writes: bool) -> An
             f"A {type(model).__name__} changes its own class in its first call, which would undo "
             "the conversion. Run one batch through it first, or wrap it in an `nn.Sequential`."
         )
-    if type(model).__basicsize__ > nn.Module.__basicsize__:
+    if _has_state_outside_dict(type(model)):
         raise UsageError(
             f"`{type(model).__name__}` keeps state outside its `__dict__`, which cannot be shared. "
             "Wrap it in another module, such as an `nn.Sequential`, and convert that."
         )
     return _dress(blank(), model, examples, outside_writes)
+
+
+def _has_state_outside_dict(cls: type) -> bool:
+    slots = (vars(base).get("__slots__", ()) for base in cls.__mro__)
+    names = {name for each in slots for name in ([each] if isinstance(each, str) else each)}
+    return bool(names - {"__dict__", "__weakref__"}) or cls.__basicsize__ > nn.Module.__basicsize__
 
 
 def original_of(model: Any) -> Any:
@@ -190,6 +216,7 @@ def original_of(model: Any) -> Any:
 
 def _dress(shell: Any, model: nn.Module, examples: Call | None, outside_writes: bool) -> Any:
     object.__setattr__(shell, "_fx", Dispatcher(model, examples, outside_writes))
+    object.__setattr__(shell, "_fx_status", Status(shell._fx))
     return _take_class(shell, model)
 
 
@@ -206,18 +233,41 @@ _classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary(
 
 
 def _class_for(cls: Any) -> type:
-    @functools.wraps(cls.forward)
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._fx.call(self, functools.partial(cls.forward, self), args, kwargs)
+        own = functools.partial(cls.forward, self)
+        if torch.compiler.is_compiling():
+            return call_compiling(self, own, args, kwargs, type(self) is converted)
+        return self._fx.call(own, args, kwargs, _objection_to_traces(self, converted, members))
 
     known = _classes.get(cls)
-    if known is None:
-        known = _classes[cls] = _subclass(cls, (Converted, cls, _Shell), forward)
-    return known
+    if known is not None:
+        return known
+    methods = {
+        name: guarded_method(cls, name) for name in own_methods(cls) - vars(Converted).keys()
+    }
+    if issubclass(cls, FunctionModel):
+        methods["__get__"] = bind_as_method
+    methods["forward"] = functools.wraps(cls.forward)(forward)
+    converted = _classes[cls] = _subclass(cls, (Converted, cls, _Shell), methods)
+    members = dict(vars(converted))
+    return converted
 
 
-def _subclass(cls: Any, bases: tuple[type, ...], forward: Any) -> type:
+def _objection_to_traces(fixed: Any, converted: type, members: dict[str, Any]) -> str | None:
+    """The traces are of the original, and know nothing of what is done to the converted model."""
+    if vars(fixed) is not vars(fixed._fx.model):
+        return "it is a replica, with other layers"
+    now = vars(converted)
+    is_same = len(now) == len(members) and all(map(is_, now.values(), members.values()))
+    # Python adds special names of its own, such as `__annotations__`, on first use.
+    is_patched = not is_same and any(
+        now[name] is not members.get(name) for name in now if not name.startswith("__")
+    )
+    return "its class was changed" if is_patched or type(fixed) is not converted else None
+
+
+def _subclass(cls: Any, bases: tuple[type, ...], methods: dict[str, Any]) -> type:
     """Named as the model's class is, because libraries look models up by that name."""
     members = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
     members[private.COMPILED_CALL] = inspect.getattr_static(_Shell, private.COMPILED_CALL)
-    return type(cls)(cls.__name__, bases, members | {"forward": forward})
+    return type(cls)(cls.__name__, bases, members | methods)

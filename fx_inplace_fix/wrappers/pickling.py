@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..capture.symbolic.signature import Call
-from ..effects.calls import map_tensors
+from ..capture.symbolic.signature import CONSTANTS, Call
+from ..effects.calls import leaves_in, map_tensors
+from ..effects.tensors import is_ordinary
 from ..errors import UsageError
 
 FORMAT = 1
@@ -48,3 +49,17 @@ def with_zeros(examples: Call | None, model: nn.Module) -> Call | None:
         return made.setdefault(id(meta), tensor.requires_grad_(meta.requires_grad))
 
     return Call(*map_tensors(zeros, (examples.args, dict(examples.kwargs))))
+
+
+def without_data(examples: Call) -> Call | None:
+    """The examples as meta tensors, which are safe to keep and to store."""
+    leaves = leaves_in((examples.args, dict(examples.kwargs)))
+    if not all(is_ordinary(v) if isinstance(v, Tensor) else type(v) in CONSTANTS for v in leaves):
+        return None  # No graph takes these.
+    empties: dict[int, Tensor] = {}
+
+    def empty(tensor: Tensor) -> Tensor:
+        made = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+        return empties.setdefault(id(tensor), made.requires_grad_(tensor.requires_grad))
+
+    return Call(*map_tensors(empty, (examples.args, dict(examples.kwargs))))

@@ -1,1 +1,1 @@
-"""Works on running code: the guard repairs, and the observer names the lines."""
+"""Repairs running code: saved tensors are kept by reference, and copied before a write."""

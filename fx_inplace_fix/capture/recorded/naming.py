@@ -1,4 +1,4 @@
-"""For a saved tensor that has changed: which write did it, why, and what it is called."""
+"""What to call the tensors and ops of a recorded run."""
 
 from __future__ import annotations
 
@@ -9,63 +9,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ...compat.torch_private import version_of
 from ...effects.calls import short_name
 from ...effects.tensors import storage_of
-from ...ir.hazard import Cause, Hazard, Kind
-from ...ir.site import Owner, call_model, owner_of, place_of
-from .events import ModuleCall, Saved, Write, extent_of
+from ...ir.hazard import Cause
+from ...ir.site import Owner, call_model, owner_of
+from .events import ModuleCall, Save
 
-_INSIDE = {Cause.INPLACE_OP: Kind.OVERWRITTEN, Cause.STATE_UPDATE: Kind.NEXT_CALL}
-
-
-def culprit(saved: Saved) -> Write | None:
-    """The first write that explains the change."""
-    later = list(saved.epoch.later_writes())
-    if version_of(saved.tensor) != saved.version:
-        # An op that saves an alias of what it writes opens the very epoch that it saves in.
-        candidates = [w for w in (*later, saved.epoch.opened_by) if w is not None and w.seen]
-        exact = (write for write in candidates if write.version == saved.version)
-        return next(exact, next((write for write in later if write.seen), None))
-    own = extent_of(saved.tensor) if later else range(0)
-    return next((w for w in later if w.extent.start < own.stop and own.start < w.extent.stop), None)
+_TARGETS = {
+    Cause.SPLIT_OUTPUT: "an output of split, chunk or unbind",
+    Cause.PASSED_THROUGH: "a tensor that a backward hook or custom Function passed through",
+    Cause.NO_GRAD_VIEW: "a view that was taken under no_grad",
+    Cause.LEAF: "a leaf that requires grad",
+    Cause.PARAMETER: "a parameter",
+    Cause.OUT_ARGUMENT: "the `out=` argument",
+}
 
 
-def hazard_of(
-    saved: Saved, write: Write | None, name: str, raises: bool, is_carried: bool
-) -> Hazard:
-    cause = _cause(saved, write, is_carried)
-    return Hazard(
-        _INSIDE.get(cause, Kind.OUTSIDE_WRITE) if raises else Kind.UNSEEN_WRITE,
-        cause,
-        name,
-        _op_name(write.function, write.within) if write else None,
-        place_of(write.spot) if write else None,
-        _op_name(saved.function, saved.within),
-        place_of(saved.spot),
-    )
-
-
-def _cause(saved: Saved, write: Write | None, is_carried: bool) -> Cause:
-    if write is None:
-        return Cause.UNKNOWN_WRITER
-    if write.cause is not None:
-        return write.cause
-    saver, writer = saved.within, write.within
-    if saved.is_weight and writer is None and not write.recorded:
-        return Cause.CARRIED_GRAPH if is_carried else Cause.OPTIMIZER_STEP
-    if version_of(saved.tensor) == saved.version:
-        return Cause.DATA_WRITE
-    if saver and writer and saver.root is writer.root:
-        is_state = saver.number != writer.number and not saved.is_result
-        return Cause.STATE_UPDATE if is_state else Cause.INPLACE_OP
-    if not saved.is_activation:
-        return Cause.INPLACE_OP if write.recorded else Cause.CALLER
-    is_loss = writer is None or next(writer.root.parameters(), None) is None
-    return Cause.LOSS if saver and is_loss else Cause.INPLACE_OP
-
-
-def _op_name(function: Any, within: ModuleCall | None) -> str:
+def op_name(function: Any, within: ModuleCall | None) -> str:
     if isinstance(function, str):
         return function
     if function is None:
@@ -88,8 +48,8 @@ class Names:
         self.roots: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
         self.thread = threading.get_ident()  # Backward may run on another.
 
-    def of_saved(self, saved: Saved) -> str:
-        known = self.of_state(saved.tensor, saved.within)
+    def of_saved(self, saved: Save) -> str:
+        known = None if saved.tensor is None else self.of_state(saved.tensor, saved.within)
         if known is not None:
             return known
         within = saved.within
@@ -97,7 +57,12 @@ class Names:
         if within and _is_layer(within.module):
             return f"{'output' if saved.is_result else 'input'} of {path}"
         role = "result" if saved.is_result else "operand"
-        return f"{role} of {_op_name(saved.function, None)}" + (f" in {path}" if path else "")
+        return f"{role} of {op_name(saved.function, None)}" + (f" in {path}" if path else "")
+
+    def of_target(self, tensor: Tensor | None, cause: Cause, within: ModuleCall | None) -> str:
+        """The name of a tensor whose write is a hazard by itself."""
+        known = None if tensor is None else self.of_state(tensor, within)
+        return known or _TARGETS.get(cause, "the written tensor")
 
     def of_state(self, tensor: Tensor, within: ModuleCall | None) -> str | None:
         storage = storage_of(tensor)

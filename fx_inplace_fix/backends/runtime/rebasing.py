@@ -7,7 +7,7 @@ passed through. The write must still happen in place, so that every alias sees i
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +17,7 @@ from torch.autograd.forward_ad import make_dual, unpack_dual
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...compat import torch_private as private
-from ...effects.tensors import leaf_refusal, root_of, special_view, storage_of
-from ...effects.writes import written_by
+from ...effects.tensors import leaf_refusal, refusal, root_of, special_view, storage_of
 from ...ir.hazard import Cause
 from ..graph.ops import copy_to_write
 
@@ -53,11 +52,23 @@ class _Alias(torch.autograd.Function):
 _alias = _Alias.apply  # Bound now, so that no interception sees it.
 
 
-class Histories:
+class ViewRebasing:
+    """Knows the tensors that refuse writes, and which tensor now stands for each of them.
+
+    1. A piece of a split stands for a plain view of its source, which may be written.
+    2. A passed-through tensor first has its history copied into its base, so that the custom
+       backward stays on the gradient's path.
+    3. A leaf that the scope made stands for an alias that is no leaf.
+    4. A caller's leaf, and memory that a hook was shown, must keep their values. All later ops
+       get a copy, and views of that copy.
+    """
+
     def __init__(self) -> None:
         self.redirecting = self.has_written_split = False
-        self.leaves: dict[int, tuple[Tensor, Tensor]] = {}
-        """Each written leaf, and the tensor that is used in its place."""
+        self.roots: dict[int, tuple[Tensor, Tensor]] = {}
+        """Each written leaf or diverted base, and the tensor that is used in its place."""
+        self.as_shown: list[Tensor] = []
+        """The inputs of the running layer, which its forward hooks must see unchanged."""
         self.views: weakref.WeakKeyDictionary[Any, _Views] = weakref.WeakKeyDictionary()
         self.stand_ins = WeakIdKeyDictionary()
         """For a view that autograd has given up on, an ordinary one of the same memory."""
@@ -96,12 +107,11 @@ class Histories:
         self.redirecting |= views.is_split
         return [view for view in views.live() if view not in self.stand_ins]
 
-    def is_ordinary_write(self, function: Any, args: Any, kwargs: Any) -> bool:
-        """Whether PyTorch cannot refuse this call, and it leaves no special view behind."""
+    def is_ordinary_write(self, targets: list[Tensor]) -> bool:
+        """Whether PyTorch cannot refuse this write, and it leaves no special view behind."""
         may_record, views = torch.is_grad_enabled(), self.views or ()
-        for target in written_by(function, args, kwargs) if may_record or views else ():
-            is_view = private.base_of(target) is not None
-            if may_record and (is_view or (target.requires_grad and target.is_leaf)):
+        for target in targets if may_record or views else ():
+            if may_record and refusal(target):
                 return False
             if views and _memory_of(target) in views:
                 return False
@@ -117,14 +127,20 @@ class Histories:
     def current(self, tensor: Tensor) -> Tensor:
         """The tensor to use for `tensor`, after the writes that have been mended."""
         root = root_of(tensor)
-        if id(root) in self.leaves:
-            copy = self.leaves[id(root)][1]
-            return copy if tensor is root else self._stand_in(tensor, copy)
+        if id(root) in self.roots:
+            if any(tensor is shown for shown in self.as_shown):
+                return tensor
+            copy = self.roots[id(root)][1]
+            # The copy may have been shown to a hook in its turn.
+            return self.current(copy if tensor is root else self._stand_in(tensor, copy))
         if root is not tensor and (tensor in self.stand_ins or self._is_stale(tensor)):
             return self._stand_in(tensor, root)
         return tensor
 
-    def make_writable(self, target: Tensor, is_own_leaf: bool) -> None:
+    def make_writable(
+        self, target: Tensor, in_place: bool, copy_into: Callable[[Tensor, Tensor], object]
+    ) -> None:
+        """Lets `current(target)` accept a write. With `in_place`, that lands in the same memory."""
         views = self.views.get(_memory_of(target), _Views())
         view, is_leaf = special_view(target), leaf_refusal(target) is not None
         is_piece = view is Cause.SPLIT_OUTPUT and views.is_split and not views.passed_in_bulk
@@ -132,25 +148,33 @@ class Histories:
         through = _ancestors_among(views.live(), target) if view else []
         through += [target] if view and not is_piece and target not in self.origins else []
         histories = [tensor.clone() for tensor in through]
-        if is_leaf:
-            leaf = root_of(target)
-            self.leaves[id(leaf)] = leaf, _alias(leaf) if is_own_leaf else copy_to_write(leaf)
+        has_new_root = is_leaf or not in_place
+        if has_new_root:
+            root = root_of(target)
+            self.roots[id(root)] = root, _alias(root) if in_place else copy_to_write(root)
             self.redirecting = True
+            for view_of_root in [v for v in self.stand_ins if root_of(v) is root]:
+                self.stand_ins[view_of_root] = None
         for tensor in through:
-            if tensor.output_nr == 0 and not is_leaf:
+            if tensor.output_nr == 0 and not has_new_root:
                 private.set_view_origin(tensor, private.ViewOrigin.DEFAULT)
             else:
                 self.stand_ins[tensor], self.redirecting = None, True
         for tensor, history in zip(through, histories):
-            self.current(tensor).copy_(history)
+            copy_into(self.current(tensor), history)
 
-    def end_step(self) -> None:
-        """After backward, an optimizer may step a leaf itself."""
-        for view in [view for view in self.stand_ins if id(root_of(view)) in self.leaves]:
+    def release(self, leaves_too: bool) -> None:
+        """Lets the diverted tensors stand for themselves again.
+
+        What a hook has kept is the user's once the model returns, and after backward an optimizer
+        may step a leaf itself.
+        """
+        ended = {key for key, (root, _) in self.roots.items() if leaves_too or not root.is_leaf}
+        for view in [view for view in self.stand_ins if id(root_of(view)) in ended]:
             del self.stand_ins[view]
-        self.leaves.clear()
+        self.roots = {key: pair for key, pair in self.roots.items() if key not in ended}
         busy = (v.passed or (v.is_split and v.is_written) for v in self.views.values())
-        self.redirecting = bool(self.stand_ins) or any(busy)
+        self.redirecting = bool(self.stand_ins or self.roots) or any(busy)
 
     def _is_stale(self, tensor: Tensor) -> bool:
         """Whether a write has left this view behind, with no custom backward that could be lost."""
@@ -218,4 +242,4 @@ def _with_tangent_of(view: Tensor, stand_in: Tensor) -> Tensor:
 
 def _memory_of(tensor: Tensor) -> Any:
     storage = storage_of(tensor)
-    return Histories if storage is None else storage  # Any weak key serves for those with none.
+    return ViewRebasing if storage is None else storage  # Any weak key serves for those with none.

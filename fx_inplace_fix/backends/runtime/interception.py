@@ -1,0 +1,195 @@
+"""The torch function mode that sees each write before it happens."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from ...capture.recorded.events import running
+from ...capture.recorded.saved import SavedTensor
+from ...compat import torch_private as private
+from ...effects.calls import short_name, tensors_in
+from ...effects.tensors import shares_memory
+from ...effects.writes import (
+    MAKES_LEAF,
+    SPLITS,
+    finder_for,
+    is_collective,
+    is_recorded,
+    unread_by,
+    written_by,
+)
+from ...ir.hazard import Cause
+from .causes import inference_tensor
+from .failures import second_try
+from .policy import ScopeState
+from .refused import RefusedWrites
+from .writes import PendingWrite, assign_data, export
+
+_BACKWARD = Tensor.backward, torch.autograd.backward, torch.autograd.grad
+_EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
+
+
+class _Role(Enum):
+    PLAIN = "only reads its operands"
+    WRITER = "may write to some"
+    SOURCE = "makes tensors that may refuse a write"
+    EXPORT = "hands memory to code that no mode sees"
+    SET_DATA = "gives a tensor other memory"
+    BACKWARD = "starts a backward pass"
+
+
+class _Roles(dict[Any, _Role]):
+    def __missing__(self, function: Any) -> _Role:
+        return self.setdefault(function, _role_of(function))
+
+
+def _role_of(function: Any) -> _Role:
+    name = short_name(function)
+    if function in _BACKWARD:
+        return _Role.BACKWARD
+    if name in SPLITS | MAKES_LEAF:
+        return _Role.SOURCE
+    if name in _EXPORTS:
+        return _Role.EXPORT
+    if name == "data =":
+        return _Role.SET_DATA
+    return _Role.WRITER if finder_for(function) else _Role.PLAIN
+
+
+_roles, _PLAIN = _Roles(), _Role.PLAIN
+
+
+class WriteInterception(TorchFunctionMode):
+    """Sends each op of a scope on its way. Most only read, and pass straight through."""
+
+    def __init__(self, state: ScopeState, refused: RefusedWrites) -> None:
+        super().__init__()
+        self.state, self.refused, self.views = state, refused, refused.views
+        self.monitors, self.may_repair = state.policy.monitors, state.policy.may_repair
+        self.is_open = True
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if is_dynamo_compiling() or not self.is_open:
+            return function(*args, **(kwargs or {}))
+        try:
+            if self.monitors:
+                return self._monitored(function, args, kwargs or {})
+            if kwargs or _roles[function] is not _PLAIN or self.views.redirecting:
+                return self._call(function, args, kwargs or {})
+            return function(*args)
+        except RuntimeError as error:
+            arguments = second_try(self.state, error, function, args, kwargs or {})
+            if arguments is None:
+                raise
+        return self._call(function, *arguments)
+
+    def _monitored(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        outer = running.function, running.operands
+        try:
+            running.function, running.operands = function, args
+            result = self._call(function, args, kwargs)
+        finally:
+            running.function, running.operands = outer
+        if torch.is_inference_mode_enabled():
+            inference_tensor.note_made(self.state, function, result)
+        return result
+
+    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        role, refused = _roles[function], self.refused
+        if role is _PLAIN and not (self.views.redirecting or _has_special_keyword(kwargs)):
+            return function(*args, **kwargs)
+        if role is _Role.BACKWARD:  # Gradients are asked for the leaf itself.
+            args = (refused.redirected(args[0]), *args[1:])
+            return function(*args, **kwargs)
+        args, kwargs = refused.arguments(function, args, kwargs)
+        if role is _Role.SET_DATA:
+            return assign_data(self.state, args[0], args[1], lambda: function(*args))
+        if role is _Role.EXPORT:
+            export(self.state, args[0])
+        targets = written_by(function, args, kwargs)
+        if not targets:
+            result = function(*args, **kwargs)
+            if self.may_repair:
+                refused.note_result(function, args, kwargs, result)
+            return result
+        is_ordinary = kwargs.get("out") is None and self.views.is_ordinary_write(targets)
+        if is_ordinary or not self.may_repair:
+            return self._perform(function, args, kwargs, targets=targets)
+        return refused.write(self.state, self._perform, (function, args, kwargs), targets)
+
+    def _perform(
+        self,
+        function: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        around: AbstractContextManager[Any] | None = None,
+        targets: list[Tensor] | None = None,
+    ) -> Any:
+        """Runs a writing op, inside the block `around`, once the saved tensors are safe."""
+        targets = targets or written_by(function, args, kwargs)
+        statistics = unread_by(function, args, kwargs)
+
+        def op() -> Any:
+            with around or nullcontext():
+                return function(*args, **kwargs)
+
+        if statistics:
+            write = PendingWrite(self.state, function, Cause.RUNNING_STATISTICS)
+            return write.run(lambda: _saving_unread(statistics, op), targets)
+        frozen = [target for target in targets if target.is_inference()]
+        if frozen and self.may_repair and not torch.is_inference_mode_enabled():
+            inference_tensor.found(self.state, frozen[0], function)
+            return inference_tensor.write(op, frozen, is_recorded(function, args, kwargs))
+        write = PendingWrite(
+            self.state, function, Cause.COLLECTIVE if is_collective(function) else None
+        )
+        index = args[1] if function is Tensor.__setitem__ else None
+        return write.run(op, targets, _read_by(args, kwargs, targets), index)
+
+
+private.never_compile(WriteInterception.__torch_function__)
+
+
+def _has_special_keyword(kwargs: dict[str, Any]) -> bool:
+    return kwargs.get("out") is not None or "requires_grad" in kwargs
+
+
+def _read_by(args: Any, kwargs: dict[str, Any], targets: list[Tensor]) -> list[Tensor]:
+    """The operands besides the targets, where autograd could save them."""
+    if not torch.is_grad_enabled():
+        return []
+    unclaimed, read = {id(target) for target in targets}, []
+    for tensor in tensors_in((args, kwargs)):
+        if id(tensor) in unclaimed:
+            unclaimed.remove(id(tensor))
+        else:
+            read.append(tensor)
+    return read
+
+
+def _saving_unread(statistics: list[Tensor], op: Any) -> Any:
+    """A training norm saves its running statistics, but its backward never reads them."""
+    outer = running.on_save
+
+    def mark(saved: SavedTensor) -> None:
+        if outer is not None:
+            outer(saved)
+        if saved.is_leaf and any(shares_memory(saved.tensor, tensor) for tensor in statistics):
+            saved.is_read = False
+            if saved.evidence is not None:
+                saved.evidence.checksum = None
+
+    try:
+        running.on_save = mark
+        return op()
+    finally:
+        running.on_save = outer

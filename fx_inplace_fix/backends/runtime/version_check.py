@@ -1,0 +1,61 @@
+"""Gives a call that runs without the guard the guard's error for a step before backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ...compat import torch_private as private
+from ...effects.tensors import root_of
+from ...errors import InplaceError
+from ...ir.advice import OUTSIDE_WRITE_CHOICES, VERSION_ERROR
+
+
+class VersionSnapshot:
+    """The versions of the weights that one call has saved.
+
+    Autograd would notice a step by itself. This only turns its error into one with the choices,
+    when backward arrives at the call's outputs.
+    """
+
+    def __init__(self, weights: Sequence[Tensor], first_node: int) -> None:
+        self.weights, self.versions = weights, list(map(private.version_of, weights))
+        self.first_node = first_node
+        self.backward_id: int | None = None
+        self.has_moved = False
+        self.checked: set[int] = set()
+
+    def watch(self, outputs: Sequence[Tensor]) -> None:
+        for node in {root_of(output).grad_fn for output in outputs}:
+            if node is not None and private.node_number(node) >= self.first_node:
+                node.register_prehook(self._check)
+
+    def _check(self, gradients: Any) -> None:
+        if self.backward_id != private.backward_id():  # Once a pass, however many outputs it has.
+            self.backward_id, self.checked = private.backward_id(), set()
+            self.has_moved = list(map(private.version_of, self.weights)) != self.versions
+        if self.has_moved:
+            self._run_version_checks(private.running_node())
+
+    def _run_version_checks(self, start: Any) -> None:
+        """A step is harmless unless this pass reads the weight."""
+        pending = [start]
+        while pending:
+            node = pending.pop()
+            if node is None or not node.next_functions:
+                continue
+            number = private.node_number(node)
+            if number < self.first_node or number in self.checked:
+                continue
+            if node is not start and not private.backward_will_run(node):
+                continue
+            self.checked.add(number)
+            pending += [parent for parent, _ in node.next_functions]
+            try:
+                private.read_saved_tensors(node)
+            except RuntimeError as error:
+                if VERSION_ERROR in str(error):
+                    found = str(error).partition(" Hint:")[0]
+                    raise InplaceError(f"{found} {OUTSIDE_WRITE_CHOICES}") from None

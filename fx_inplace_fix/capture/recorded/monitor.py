@@ -1,0 +1,156 @@
+"""Turns what a backward pass finds in its saved tensors into hazards."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ...compat import torch_private as private
+from ...compat.torch_private import version_of
+from ...effects.calls import short_name
+from ...effects.tensors import root_of
+from ...errors import InplaceError, report_internal_error
+from ...ir.advice import VERSION_ERROR
+from ...ir.hazard import REFUSED, Cause, Hazard, HazardLog, Kind, Unexamined
+from ...ir.site import Spot, place_of, spot
+from .blame import Finding, hazard_of, lines_of
+from .checksums import checksum_of
+from .events import Save, Stack, Write, running, stack_now
+from .naming import Names
+from .saved import SavedTensor
+
+
+@dataclass
+class BackwardPass:
+    """What one backward pass has met. It runs to its end, so that all its hazards are listed."""
+
+    stack: Stack
+    """Where it was started."""
+    changed: list[tuple[Save, bool]] = field(default_factory=list)
+    """Each saved tensor that has changed, and whether PyTorch would have noticed."""
+    updates: set[Write] = field(default_factory=set)
+    """The writes whose updated weights this pass goes through."""
+    failure: tuple[Save, str] | None = None
+    """The first tensor whose version check has failed, with PyTorch's message."""
+
+
+class Monitor:
+    """Collects the hazards of running code. A scope shows it the saved tensors.
+
+    A write alone is no hazard, because backward may never reach the tensor. So a write leaves its
+    evidence on the saved tensor, and the hazard is made when backward reads that.
+    """
+
+    def __init__(
+        self,
+        keep_going: bool = False,
+        on_hazard: Callable[[Hazard], object] | None = None,
+        on_backward: Callable[[], object] | None = None,
+    ) -> None:
+        self.keep_going = keep_going
+        """Whether each hazard is also repaired, so that the run goes on to the next."""
+        self.on_hazard, self.on_backward = on_hazard, on_backward
+        self.log = HazardLog()
+        self.has_other_threads = threading.active_count() > 1
+        self.names = Names()
+        self.made_in_inference: weakref.WeakKeyDictionary[Any, tuple[Any, Spot]]
+        self.made_in_inference = weakref.WeakKeyDictionary()
+        """For the storage of each inference tensor, the op that made it and where."""
+        self._passes: dict[int, BackwardPass] = {}
+        self._backward_stack: Stack = ()
+        self._root_gradients: Sequence[Any] = ()
+
+    def begin_backward(self, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
+        """An outermost backward pass is about to start from `roots`, with these `gradients`."""
+        self._backward_stack, self._root_gradients = stack_now(), gradients
+
+    def is_root_gradient(self, gradient: Tensor) -> bool:
+        """Whether the caller of backward holds `gradient`, and no other branch needs to."""
+        return any(root_of(gradient) is given for given in self._root_gradients)
+
+    def end_backward(self, error: BaseException | None) -> None:
+        """An outermost backward pass has ended. If it failed, its hazards are still listed."""
+        self._backward_stack, self._root_gradients = (), ()
+        if error is not None:
+            for key in list(self._passes):
+                self._report(self._passes.pop(key))
+        elif self.on_backward is not None:
+            self.on_backward()
+
+    def check(self, saved: SavedTensor, failure: str | None = None) -> None:
+        """Backward is reading `saved`. `failure` is the error that must end this pass, if any."""
+        save = saved.evidence
+        if save is None or save.tensor is None:
+            return
+        has_moved = save.has_moved()
+        is_noticed = bool(failure) or (has_moved and saved.is_checked)
+        if save.checksum is not None and not is_noticed:
+            has_changed = checksum_of(save.tensor) != save.checksum
+        else:
+            has_changed = is_noticed or (has_moved and saved.is_read and save.write is None)
+        update = save.earlier_write if save.is_weight else None
+        if not (has_changed or update):
+            return
+        key = private.backward_id()
+        met = self._passes.get(key)
+        if met is None:
+            met = self._passes[key] = BackwardPass(self._backward_stack or stack_now())
+            if key != -1:
+                private.after_backward(lambda: self._end_pass(key))
+        if has_changed:
+            met.changed.append((save, is_noticed))
+            met.failure = met.failure or (failure and (save, failure)) or None
+        elif update is not None:
+            met.updates.add(update)
+        if key == -1:
+            self._end_pass(key)
+
+    def report_write(
+        self, cause: Cause, target: Tensor | None, function: Any, at: Spot | None = None
+    ) -> Hazard:
+        """Reports a write that is a hazard by itself, as one that PyTorch refuses is."""
+        with private.torch_function_off():
+            name = self.names.of_target(target, cause, running.within)
+        writer = function if isinstance(function, str) else short_name(function)
+        kind = REFUSED.get(cause) or Kind(cause)
+        return self.add(Hazard(kind, cause, name, writer, place_of(at or spot())))
+
+    def add(self, hazard: Hazard) -> Hazard:
+        if self.log.add(hazard) and self.on_hazard is not None:
+            self.on_hazard(hazard)
+        return hazard
+
+    def _end_pass(self, key: int) -> None:
+        met = self._passes.pop(key, None)
+        hazards = self._report(met) if met else {}
+        if met and met.failure:
+            save, message = met.failure
+            raise InplaceError(message + (lines_of(hazards[save]) if save in hazards else ""))
+
+    def _report(self, met: BackwardPass) -> dict[Save, Hazard]:
+        hazards = {}
+        try:
+            with private.torch_function_off(), private.dispatch_modes_off():
+                for save, is_noticed in met.changed:
+                    finding = Finding(save, is_noticed, met.stack, met.updates)
+                    hazards[save] = hazard_of(finding, self.names)
+        except Exception as error:
+            self.log.skip(Unexamined.after_internal_error("naming a hazard"))
+            report_internal_error("naming a hazard", error)
+        for hazard in hazards.values():
+            self.add(hazard)
+        return hazards
+
+
+def version_message(saved: SavedTensor) -> str:
+    """What PyTorch says when its version check fails."""
+    tensor = saved.tensor
+    return (
+        f"{VERSION_ERROR}: [{tensor.type()} {list(tensor.shape)}] is at version "
+        f"{version_of(tensor)}; expected version {saved.version} instead."
+    )
