@@ -1,131 +1,64 @@
-"""What each command does. Each returns its exit status."""
+"""The commands that examine one model. Each returns its exit status."""
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import Any
+from functools import partial
 
 import click
-from torch import nn
 
-from ...api import diagnose
-from ...backends.runtime.guard import copy_on_write
-from ...errors import UsageError
 from ...examine.analysis import report_on
-from ...examine.trial import examples_of
-from ...ir.site import shown_path
 from ...report.report import Report
-from ...wrappers.module import original_of
-from .script import Script
-from .target import Target
+from ...report.text import closing
+from .output import Status, prints_to_stderr, show, show_report, status_of, tell
+from .target import Loaded, Target
 
 
-def check(target: Target, form: str) -> int:
-    with _prints_to_stderr():
-        report = _analyze(target)[1]
-        output = _rendered(report, form)
-    _show(output)
-    return int(bool(report.hazards))
+def check(target: Target, form: str) -> Status:
+    """Prints the model's report."""
+    _, report = _analyze(target)
+    show_report(report, form)
+    return status_of(report)
 
 
-def diff(target: Target) -> int:
-    with _prints_to_stderr():
-        report = _analyze(target)[1]
+def diff(target: Target) -> Status:
+    """Prints the repairs of the model's graph."""
+    _, report = _analyze(target)
     changes = report.diff()
     click.echo(changes, nl=False)
-    if not changes:
-        why = f"the model runs guarded, because {report.obstacle}" if report.obstacle else ""
-        click.echo(f"No graph is changed: {why or 'there is nothing to repair'}.", err=True)
-    return int(bool(report.hazards))
+    if not changes and report.obstacle:
+        tell(f"No graph is changed: the model runs guarded, because {report.obstacle}.")
+    elif not changes:
+        tell("No graph is changed: there is nothing to repair.")
+    for part in report.unexamined:
+        tell(str(part))
+    return status_of(report)
 
 
-def fix(target: Target, write: bool) -> int:
-    from ...backends.source.files import write_changes
+def fix(target: Target, write: bool, unsafe_fixes: bool) -> Status:
+    """Prints a patch for the model's source, and with `write` checks and applies it."""
     from .recheck import fault_of_patched
+    from .writing import write_if_sound
 
-    with _prints_to_stderr():
-        model, report = _analyze(target)
-        patch = report.source_patch
+    loaded, report = _analyze(target)
+    with prints_to_stderr():
+        patch = report.source_patch.with_unsafe() if unsafe_fixes else report.source_patch
     click.echo(bytes(patch), nl=False)
+    status = status_of(report)
+    if status is not Status.HAZARDS or not report.complete:
+        show(closing(report), err=True)
+    if status is not Status.HAZARDS or not write:
+        return status
     if not report.complete:
-        click.echo("Only the traceable parts were checked. Add `--input` for the rest.", err=True)
-    if not report.hazards:
-        click.echo("No hazards found.", err=True)
-        return 0
-    if not write:
-        return 1
-    if patch.left or any(change.is_installed for change in patch.changes):
-        click.echo("Nothing was written: see the notes at the top of the patch.", err=True)
-        return 1
-    with _prints_to_stderr():
-        fault = fault_of_patched(target, model, patch.changes)
-    if fault is not None:
-        click.echo(f"Nothing was written, because a patched copy fails: {fault}", err=True)
-        return 1
-    try:
-        write_changes(patch.changes)
-    except OSError as error:
-        raise UsageError(f"Nothing was written: {error}") from None
-    checked = (
-        "" if target.inputs else " Outputs and gradients were not compared: that needs `--input`."
-    )
-    files = ", ".join(shown_path(str(change.path)) for change in patch.changes)
-    click.echo(f"Patched {files}.{checked}", err=True)
-    return 0
+        tell("Nothing was written, because the part that was not examined may break backward too.")
+        return status
+    compares = bool(target.inputs) and not (unsafe_fixes and patch.unsafe)
+    status = write_if_sound(patch, partial(fault_of_patched, target, loaded if compares else None))
+    if status is Status.CLEAR and not target.inputs:
+        tell("Outputs and gradients were not compared: that needs `--input`.")
+    return status
 
 
-def run(script: Script, repair: bool, form: str) -> Any:
-    if repair:
-        with copy_on_write():
-            return script.run()
-    with nullcontext() if form == "text" else _prints_to_stderr(), diagnose() as report:
-        status = script.run()
-    if report.hazards or form != "text":
-        if form == "text" and "RANK" in os.environ:
-            click.echo(f"Rank {os.environ['RANK']}:")
-        _show(_rendered(report, form))
-    else:
-        click.echo(report, err=True)  # The script's own output stays as it is.
-    return 1 if report.hazards else status
-
-
-def _analyze(target: Target) -> tuple[nn.Module, Report]:
-    inputs, kwargs = target.examples()
-    model, file = target.load()
-    model = original_of(model)
-    return model, report_on(model, examples_of(model, inputs, kwargs), file)
-
-
-def _rendered(report: Report, form: str) -> Any:
-    renderers = {"json": report.to_json, "github": report.to_github, "html": report.to_html}
-    return renderers[form]().encode() if form in renderers else report
-
-
-def _show(output: bytes | Report) -> None:
-    if isinstance(output, bytes):
-        click.echo(output, nl=bool(output))
-    elif sys.stdout.isatty():
-        from rich.console import Console
-
-        Console(soft_wrap=True).print(output)
-    else:
-        encoding = sys.stdout.encoding or "utf-8"
-        click.echo(str(output).encode(encoding, "backslashreplace"))
-
-
-@contextmanager
-def _prints_to_stderr() -> Iterator[None]:
-    """Keeps the model's prints, and those of its C code, out of output that a program reads."""
-    sys.stdout.flush()
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(stdout, 1)
-        os.close(stdout)
+def _analyze(target: Target) -> tuple[Loaded, Report]:
+    with prints_to_stderr():
+        loaded = target.load()
+        return loaded, report_on(loaded.model, loaded.examples, loaded.file)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
 from ...errors import UsageError
+
+Command = TypeVar("Command", bound=Callable[..., int])
 
 TARGET_HELP = """TARGET is `path/file.py:Name` or `package.module:name`, and names a class, a
 factory, an instance or a plain function."""
 
 
 class _Commands(click.Group):
+    """Exits with what a command returns, and gives misuse one message, with no traceback."""
+
     def invoke(self, context: click.Context) -> Any:
         try:
             sys.exit(super().invoke(context))
@@ -28,11 +32,14 @@ class _Commands(click.Group):
 def main() -> None:
     """Find and repair the in-place writes that break PyTorch's backward pass.
 
-    Exits with 0 if there is no hazard, with 1 if there are some, and with 2 on misuse.
+    Start with `run --fix train.py`, which prints a patch for a script that fails.
+
+    Exits with 0 if there is no hazard, with 1 if there are some, with 2 on misuse, and with 3 if
+    none was seen but a part was not examined.
     """
 
 
-def _on_target(command: Callable[..., int]) -> Callable[..., int]:
+def _on_target(command: Command) -> Command:
     options = [
         click.argument("target"),
         click.option(
@@ -41,24 +48,32 @@ def _on_target(command: Callable[..., int]) -> Callable[..., int]:
         ),
         click.option(
             "-i", "--input", "inputs", multiple=True, metavar="[NAME=]SHAPE[:DTYPE][:grad]",
-            help="An example input, such as 2x3x224x224 or ids=2x16:int64. Repeat for more.",
+            help="An example input, such as 2x3x224x224, ids=2x16:int64, [2x4,2x8], {image:2x4} "
+            "or 0.5. Repeat for more.",
         ),
         click.option("--eval", "evaluate", is_flag=True, help="Put the model in eval mode first."),
+        click.option("--device", help="Move the model and the inputs there, such as to cuda."),
     ]  # fmt: skip
     for option in reversed(options):
         command = option(command)
     return command
 
 
-def _format(*choices: str) -> Any:
-    return click.option(
-        "--format", "form", type=click.Choice(choices), default="text", show_default=True
-    )
+_format = click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "json", "github", "html"]),
+    default="text",
+    show_default=True,
+)
+_unsafe_fixes = click.option(
+    "--unsafe-fixes", is_flag=True, help="Include the edits that may change what is learned."
+)
 
 
 @main.command(epilog=TARGET_HELP)
 @_on_target
-@_format("text", "json", "github", "html")
+@_format
 def check(form: str, **target: Any) -> int:
     """Report the hazards of a model."""
     from . import commands
@@ -78,21 +93,41 @@ def diff(**target: Any) -> int:
 @main.command(epilog=TARGET_HELP)
 @_on_target
 @click.option("--write", is_flag=True, help="Check a patched copy, and then edit the files.")
-def fix(write: bool, **target: Any) -> int:
+@_unsafe_fixes
+def fix(write: bool, unsafe_fixes: bool, **target: Any) -> int:
     """Print a patch for the model's source."""
     from . import commands
 
-    return commands.fix(commands.Target(**target), write)
+    return commands.fix(commands.Target(**target), write, unsafe_fixes)
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
+@click.option("--fix", is_flag=True, help="Keep going for a few steps, and print a patch.")
+@click.option(
+    "--write",
+    is_flag=True,
+    help="With --fix: run the script a second time, patched, and edit the files if it trains.",
+)
+@_unsafe_fixes
+@click.option("--keep-going", is_flag=True, help="Repair each hazard, and so list them all.")
+@click.option(
+    "--steps",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Stop after N backward passes. The code after the loop does not run.",
+)
+@click.option(
+    "--repair", is_flag=True, help="Train with each hazard repaired, and exit as it does."
+)
 @click.option("-m", "as_module", is_flag=True, help="SCRIPT is a module, as in `python -m`.")
-@click.option("--repair", is_flag=True, help="Run it under copy_on_write() instead.")
-@_format("text", "json", "github", "html")
+@_format
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
-def run(script: str, arguments: tuple[str, ...], as_module: bool, repair: bool, form: str) -> Any:
-    """Run an unedited script under diagnose()."""
-    from . import commands
+def run(script: str, arguments: tuple[str, ...], as_module: bool, **options: Any) -> int:
+    """Watch an unedited script, and report or mend its hazards.
 
-    return commands.run(commands.Script(script, arguments, as_module), repair, form)
+    SCRIPT is a Python file, or a launcher such as torchrun. Options for `run` come before it.
+    """
+    from .run import Options, Script, run
+
+    return run(Script(script, arguments, as_module), Options(**options))

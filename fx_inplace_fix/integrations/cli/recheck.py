@@ -1,73 +1,95 @@
-"""Checks a patched copy of a model, before any file is edited."""
+"""Checks a patched copy of a model, before `fix --write` edits any file.
+
+The copy is loaded in a fresh process. Some files can be imported only once, such as those that
+register an operator, and a module that is cached here would hide its edit.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from importlib.machinery import SourceFileLoader
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from torch import nn
+import torch
 
-from ...api import analyze
-from ...backends.source.patch import Change
-from ...compat.patches import Intercepted, Interception
 from ...errors import UsageError, VerificationError
-from ...examine.verification import verify
-from ...ir.site import Owner, owner_of
-from .target import Target
+from ...examine.analysis import report_on
+from ...examine.verification import Expected, check_against, expected_of
+from ..runner.messages import Settings
+from ..runner.supervisor import Supervisor
+from .target import Loaded, Target
 
-_GET_CODE = Interception(SourceFileLoader, "get_code")
+_PASSED = "passed"
 
 
-def fault_of_patched(target: Target, original: nn.Module, changes: Sequence[Change]) -> str | None:
-    """What is wrong with the patched model, or None if it passes every check."""
-    inputs, kwargs = target.examples()
+@dataclass
+class _Check:
+    """What the fresh process is to load, and what that must equal."""
+
+    target: Target
+    state: dict[str, object] | None = None
+    """The original's `state_dict`, in case its weights do not follow from the seed."""
+    expected: dict[bool, Expected] = field(default_factory=dict)
+    """The original's outputs and true gradients, for each value of `training`."""
+
+    def fault(self) -> str | None:
+        loaded = self.target.load()
+        report = report_on(loaded.model, loaded.examples, loaded.file)
+        for hazard in report.hazards:
+            if not hazard.possible:
+                return f"it still has a hazard at {hazard.written_at or hazard.tensor}."
+        if report.unexamined:
+            return str(report.unexamined[0])
+        if self.state is not None and loaded.examples is not None:
+            loaded.model.load_state_dict(self.state)
+            for training, expected in self.expected.items():
+                _set_mode(loaded, training)
+                check_against(expected, loaded.model, loaded.examples)
+        return None
+
+
+def fault_of_patched(
+    target: Target, original: Loaded | None, patched: Mapping[str, bytes]
+) -> str | None:
+    """What is wrong with the patched model, or None. Its results are compared with `original`'s."""
+    check = _Check(target)
+    if original is not None and original.examples is not None:
+        model, examples, training = original.model, original.examples, original.model.training
+        check.state = model.state_dict()
+        try:
+            check.expected[training] = expected_of(model, examples)
+            with suppress(UsageError):  # The examples need only fit the mode they were given for.
+                check.expected[not training] = expected_of(model.train(not training), examples)
+        except (UsageError, VerificationError) as error:
+            return str(error)
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile() as log:
+        job, verdict = Path(folder, "job"), Path(folder, "verdict")
+        torch.save(check, job)
+        entry = f"from {__name__} import answer; answer({str(job)!r}, {str(verdict)!r})"
+        # `-P` keeps the user's folder from hiding modules until the target asks for it.
+        command = [sys.executable, "-P", "-c", entry]
+        outcome = Supervisor(Settings(watches=False, patched=patched)).run(command, log, log)
+        if not verdict.exists():
+            log.seek(0)
+            last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            return f"its check ends with exit status {outcome.status}. {last}"
+        said = verdict.read_text("utf-8")
+    return None if said == _PASSED else said
+
+
+def answer(job: str, verdict: str) -> None:
+    """The fresh process: does the check in the file `job`, and writes the file `verdict`."""
     try:
-        with _imports_patched(changes):
-            patched, _ = target.load()
-            hazards = analyze(patched, inputs, kwargs).hazards
-            if hazards:
-                return f"it still has a hazard at {hazards[0].written_at or hazards[0].tensor}"
-            if target.inputs:
-                patched.load_state_dict(original.state_dict())
-                _verify_each_mode(original, patched, inputs, kwargs)
+        fault = torch.load(job, weights_only=False).fault()
     except (UsageError, VerificationError) as error:
-        return str(error)
-    return None
+        fault = str(error)
+    Path(verdict).write_text(fault or _PASSED, "utf-8")
 
 
-def _verify_each_mode(original: nn.Module, patched: nn.Module, inputs: Any, kwargs: Any) -> None:
-    verify(original, patched, inputs, kwargs)
-    other = not original.training
-    try:
-        verify(original.train(other), patched.train(other), inputs, kwargs)
-    except UsageError:
-        return  # The examples need only fit the mode that they were given for.
-
-
-@contextmanager
-def _imports_patched(changes: Sequence[Change]) -> Iterator[None]:
-    """The user's modules are imported afresh in this block, from the patched text."""
-    patched = {change.path.resolve(): change.after for change in changes}
-
-    def get_code(proceed: Any, loader: SourceFileLoader, name: str) -> Any:
-        text = patched.get(Path(loader.path).resolve())
-        return proceed(loader, name) if text is None else loader.source_to_code(text, loader.path)
-
-    own = {name: module for name, module in sys.modules.items() if _is_users(name, module)}
-    for name in own:
-        del sys.modules[name]
-    try:
-        with Intercepted({_GET_CODE: get_code}):
-            yield
-    finally:
-        sys.modules.update(own)
-
-
-def _is_users(name: str, module: Any) -> bool:
-    file = getattr(module, "__dict__", {}).get("__file__") or ""
-    is_source = file.endswith(".py") and Path(file).is_absolute()
-    return name != "__main__" and is_source and owner_of(file) is Owner.USER
+def _set_mode(loaded: Loaded, training: bool) -> None:
+    """Leaves a model that is in this mode alone, because its layers may have modes of their own."""
+    if loaded.model.training != training:
+        loaded.model.train(training)

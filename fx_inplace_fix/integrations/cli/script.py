@@ -1,62 +1,72 @@
-"""Runs a script as `python` would."""
+"""The script that `run` names, as a command that starts it."""
 
 from __future__ import annotations
 
+import importlib.machinery
 import importlib.util
 import os
-import runpy
+import shutil
 import sys
-import traceback
-import types
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ...errors import UsageError
-from ...ir.site import call_model, is_ours
 
 
 @dataclass(frozen=True)
 class Script:
+    """A Python file, a module, or a launcher on PATH, such as `torchrun`."""
+
     name: str
     arguments: tuple[str, ...]
     as_module: bool
 
-    def run(self) -> Any:
-        """Returns what `python` would exit with."""
-        sys.argv = [self.name, *self.arguments]
-        start = self._module() if self.as_module else self._file()
-        try:
-            call_model(start)
-        except SystemExit as stop:
-            return stop.code
-        except Exception as error:
-            _print_without_our_frames(error)
-            return 1
-        return 0
-
-    def _module(self) -> Any:
-        sys.path.insert(0, os.getcwd())
-        try:
-            found = importlib.util.find_spec(self.name)
-        except (ImportError, ValueError):
-            found = None
-        if found is None:
-            raise UsageError(f"There is no module `{self.name}`. Check the name, and the folder.")
-        return lambda: runpy.run_module(self.name, run_name="__main__", alter_sys=True)
-
-    def _file(self) -> Any:
-        path = Path(self.name).absolute()
-        if not path.is_file():
-            raise UsageError(f"There is no file `{self.name}`. Check the path, or use `-m MODULE`.")
-        sys.path.insert(0, str(path.resolve().parent))
-        # Unlike runpy's, this module stays `__main__` for threads that outlive the script.
-        main = sys.modules["__main__"] = types.ModuleType("__main__")
-        main.__file__ = str(path)
-        return lambda: exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    def command(self) -> list[str]:
+        """The command line that the user would run without us."""
+        python = [sys.executable, *_interpreter_options()]
+        if self.as_module:
+            if not _is_module(self.name):
+                raise UsageError(
+                    f"There is no module `{self.name}`. Check the name, and the folder."
+                )
+            return [*python, "-m", self.name, *self.arguments]
+        path = Path(self.name)
+        if path.is_file() and path.suffix == ".ipynb":
+            raise UsageError(
+                f"`{self.name}` is a notebook. In it, run `%load_ext fx_inplace_fix`, and put "
+                "`%%diagnose` at the top of the cell that trains."
+            )
+        if path.is_file() and path.suffix == ".sh":
+            return ["bash", self.name, *self.arguments]
+        if path.is_file() and _is_text(path):
+            return [*python, self.name, *self.arguments]
+        # A launcher of this environment comes first, even if the environment is not activated.
+        search = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+        if path.suffix != ".py" and (program := shutil.which(self.name, path=search)):
+            return [program, *self.arguments]
+        raise UsageError(f"There is no file `{self.name}`. Check the path, or use `-m MODULE`.")
 
 
-def _print_without_our_frames(error: Exception) -> None:
-    shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [f for f in shown.stack if not (is_ours(f.filename) or "runpy" in f.filename)]
-    sys.stderr.write("".join(shown.format()))
+def _interpreter_options() -> list[str]:
+    """The options of `python -u -m fx_inplace_fix`, which are meant for the script."""
+    given = sys.orig_argv[1 : -len(sys.argv)]
+    options = given[:-1] if given[-1:] == ["-m"] else []
+    # These three would keep the script's processes from finding us.
+    return [option for option in options if option not in ("-I", "-E", "-S")]
+
+
+def _is_text(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"\0" not in file.read(1024)
+
+
+def _is_module(name: str) -> bool:
+    """Looks for it without importing its packages, whose code belongs in the script's process."""
+    top, *below = name.split(".")
+    spec = importlib.machinery.PathFinder.find_spec(top, [os.getcwd()])
+    if spec is None and top.isidentifier():
+        spec = importlib.util.find_spec(top)
+    for part in below:
+        folders = list(spec.submodule_search_locations or ()) if spec else []
+        spec = importlib.machinery.PathFinder.find_spec(part, folders)
+    return spec is not None

@@ -1,88 +1,129 @@
-"""Loads the model that a command names, and makes its example inputs."""
+"""Builds the model that a command names, and its example inputs."""
 
 from __future__ import annotations
 
 import ast
 import difflib
-import importlib
-import importlib.util
 import inspect
-import os
-import re
+import random
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ...capture.models import as_module
+from ...capture.models import as_module, forward_of
+from ...capture.symbolic.signature import Call
 from ...errors import UsageError
-from ...ir.site import Owner, owner_of, shown_path
+from ...examine.trial import examples_of
+from ...wrappers.module import original_of
+from .importing import explained, import_target
+from .inputs import parse_input
+
+_ARGUMENT_HINT = " Pass its arguments with `--arg NAME=VALUE`."
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A target that is ready to be examined."""
+
+    model: nn.Module
+    examples: Call | None
+    file: str | None
+    """The file that builds the model."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """A model as the command line gives it. Each process that loads it gets the same weights."""
+
     target: str
     arguments: tuple[str, ...] = ()
     inputs: tuple[str, ...] = ()
     evaluate: bool = False
+    device: str | None = None
 
-    def load(self) -> tuple[nn.Module, str | None]:
-        """The model, and the file that builds it."""
+    def load(self) -> Loaded:
         where, _, name = self.target.rpartition(":")
         if not (where and name):
             raise UsageError(
                 f"`{self.target}` names no model. Write `file.py:Name` or `package.module:name`."
             )
-        torch.manual_seed(0)
-        module = _import(where)
+        device = _usable_device(self.device or "cpu")
+        _seed()
+        with _own_argv(where):
+            module = import_target(where)
+            model = as_module(original_of(self._build(module, name, where)))
+        if self.device:
+            with explained(f"Moving the model to `{device}`"):
+                model.to(device)
+        if self.evaluate:
+            model.eval()
+        return Loaded(model, self._examples(model, device), getattr(module, "__file__", None))
+
+    def _build(self, module: object, name: str, where: str) -> object:
         found = _attribute(module, name, where)
-        args, kwargs = _by_name(self.arguments, _literal)
-        if inspect.isclass(found) or (
-            inspect.isfunction(found) and _is_factory(found, args, kwargs)
+        args, named = _by_name(self.arguments, "--arg")
+        call = Call(tuple(map(_literal, args)), {k: _literal(v) for k, v in named.items()})
+        owner_name, _, method = name.rpartition(".")
+        owner = _attribute(module, owner_name, where) if owner_name else None
+        if inspect.isclass(owner) and inspect.isfunction(
+            inspect.getattr_static(owner, method, None)
         ):
-            with _explained(f"Calling `{name}`", " Pass its arguments with `--arg NAME=VALUE`."):
-                found = found(*args, **kwargs)
-        elif self.arguments:
+            return getattr(_called(owner, owner_name, call), method)  # Such as `Net.encode`.
+        if callable(found) and not isinstance(found, nn.Module):
+            if inspect.isclass(found) or _takes(found, call):
+                return _called(found, name, call)
+            if _builds_a_model(found, call):
+                raise UsageError(f"`{name}` builds a model, and lacks arguments.{_ARGUMENT_HINT}")
+        if self.arguments:
             raise UsageError(f"`{name}` does not take these `--arg` values. Check or drop them.")
-        model = as_module(found)
-        return model.eval() if self.evaluate else model, getattr(module, "__file__", None)
+        return found
 
-    def examples(self) -> tuple[Any, Any]:
-        torch.manual_seed(0)
-        return _by_name(self.inputs, _tensor) if self.inputs else (None, None)
-
-
-def _import(where: str) -> ModuleType:
-    if not (where.endswith(".py") or os.sep in where):
-        sys.path.insert(0, os.getcwd())
-        with _explained(f"Importing `{where}`"):
-            return importlib.import_module(where)
-    path = Path(where).absolute()
-    if not path.is_file():
-        raise UsageError(f"There is no file `{where}`. Check the path.")
-    # A file inside a package is imported as a part of it, so that relative imports work.
-    root = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
-    name = ".".join(path.relative_to(root).with_suffix("").parts)
-    sys.path[:0] = [str(root), os.getcwd()]
-    with _explained(f"Importing `{where}`"):
-        if root != path.parent:
-            return importlib.import_module(name.removesuffix(".__init__"))
-        name = f"{name}_target" if name in sys.modules else name  # A `types.py` is the user's own.
-        loader = importlib.machinery.SourceFileLoader(name, str(path))
-        module = importlib.util.module_from_spec(importlib.util.spec_from_loader(name, loader))  # type: ignore[arg-type]
-        sys.modules[name] = module
-        loader.exec_module(module)
-        return module
+    def _examples(self, model: nn.Module, device: torch.device) -> Call | None:
+        if not self.inputs:
+            return None
+        args, named = _by_name(self.inputs, "--input")
+        numbers = _number_parameters(forward_of(model))
+        _seed()
+        return examples_of(
+            model,
+            tuple(parse_input(text, device, at in numbers) for at, text in enumerate(args)),
+            {name: parse_input(text, device, name in numbers) for name, text in named.items()},
+        )
 
 
-def _attribute(owner: Any, dotted: str, where: str) -> Any:
+def _seed() -> None:
+    torch.manual_seed(0)
+    random.seed(0)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(0)
+
+
+def _usable_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except Exception as error:  # Each missing backend fails with an error of its own kind.
+        reason = str(error).partition("\n")[0].partition(". ")[0]
+        raise UsageError(
+            f"`--device {name}` cannot be used: {reason}. Name a device of this machine, such as "
+            "`cpu` or `cuda:0`."
+        ) from None
+
+
+@contextmanager
+def _own_argv(script: str) -> Iterator[None]:
+    """A file that parses its arguments at import gets its defaults, and not our options."""
+    ours, sys.argv = sys.argv, [script]
+    try:
+        yield
+    finally:
+        sys.argv = ours
+
+
+def _attribute(owner: object, dotted: str, where: str) -> object:
     for name in dotted.split("."):
         if not hasattr(owner, name):
             close = difflib.get_close_matches(name, dir(owner), n=1)
@@ -92,63 +133,67 @@ def _attribute(owner: Any, dotted: str, where: str) -> Any:
     return owner
 
 
-def _is_factory(function: Any, args: Any, kwargs: Any) -> bool:
+def _called(factory: Callable[..., object], name: str, call: Call) -> object:
+    with explained(f"Calling `{name}`", _ARGUMENT_HINT):
+        return factory(*call.args, **call.kwargs)
+
+
+def _takes(function: Callable[..., object], call: Call) -> bool:
     """A function that still lacks arguments is the model itself, as a loss is."""
     try:
-        inspect.signature(function).bind(*args, **kwargs)
-    except TypeError:
+        inspect.signature(function).bind(*call.args, **call.kwargs)
+    except (TypeError, ValueError):
         return False
-    return True
+    return not isinstance(getattr(function, "__self__", None), nn.Module)
 
 
-@contextmanager
-def _explained(doing: str, hint_for_type_error: str = "") -> Iterator[None]:
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        frames = traceback.extract_tb(error.__traceback__)
-        own = [frame for frame in frames if owner_of(frame.filename) is Owner.USER]
-        at = f" at {shown_path(own[-1].filename)}:{own[-1].lineno}" if own else ""
-        hint = hint_for_type_error if isinstance(error, TypeError) else ""
-        if isinstance(error, SystemExit):
-            hint = ' Keep code that runs a script under `if __name__ == "__main__":`.'
-        raise UsageError(f"{doing} failed{at}: {type(error).__name__}: {error}.{hint}") from None
+def _builds_a_model(function: Callable[..., object], call: Call) -> bool:
+    """Tells a factory that lacks an argument from a model, by a call with small numbers.
+
+    Taken for a model, a factory would show no hazard. One that this call breaks is not taken for
+    healthy either, because it breaks on tensors too.
+    """
+    if isinstance(getattr(function, "__self__", None), nn.Module):
+        return False
+    with suppress(Exception, SystemExit):
+        bound = inspect.signature(function).bind_partial(*call.args, **call.kwargs)
+        bound.apply_defaults()
+        for name in bound.signature.parameters:
+            bound.arguments.setdefault(name, 2)
+        result = function(*bound.args, **bound.kwargs)
+        parts = result if isinstance(result, tuple | list) else [result]
+        return any(callable(part) for part in parts)
+    return False
 
 
-def _by_name(options: tuple[str, ...], parse: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    parts = [(option, *option.partition("=")) for option in options]
-    named = {
-        name: parse(value) for _, name, equals, value in parts if equals and name.isidentifier()
-    }
-    return tuple(parse(option) for option, name, *_ in parts if name not in named), named
+def _number_parameters(forward: Callable[..., object]) -> set[int | str]:
+    """The names and positions of the parameters whose annotation or default is a Python number."""
+    numbers: set[int | str] = set()
+    with suppress(TypeError, ValueError, NameError):
+        for position, parameter in enumerate(inspect.signature(forward).parameters.values()):
+            annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
+            declared = annotation.removesuffix(" | None") in ("int", "float", "bool")
+            if declared or isinstance(parameter.default, int | float):
+                numbers |= {position, parameter.name}
+    return numbers
 
 
-def _literal(text: str) -> Any:
+def _by_name(options: tuple[str, ...], flag: str) -> tuple[list[str], dict[str, str]]:
+    """Parts the `VALUE` options from the `NAME=VALUE` ones."""
+    positional, named = [], {}
+    for option in options:
+        name, equals, value = option.partition("=")
+        if not (equals and name.isidentifier()):
+            positional.append(option)
+        elif name in named:
+            raise UsageError(f"`{flag} {name}=...` is given twice. Drop one.")
+        else:
+            named[name] = value
+    return positional, named
+
+
+def _literal(text: str) -> object:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):
         return text
-
-
-def _tensor(text: str) -> Tensor:
-    sizes, *traits = text.split(":")
-    names = [trait for trait in traits if trait != "grad"] or ["float32"]
-    dtype = getattr(torch, names[0].removeprefix("torch."), None)
-    sizes = sizes.strip("()[] ")
-    if (
-        not re.fullmatch(r"(\d+( *[x,] *\d+)*,?)?", sizes)
-        or len(names) > 1
-        or not isinstance(dtype, torch.dtype)
-    ):
-        raise UsageError(
-            f"`--input {text}` is not understood. Write a shape, and if need be a dtype and "
-            "`grad`: `2x3x224x224`, `2x16:int64` or `4x8:float64:grad`."
-        )
-    shape = [int(size) for size in re.findall(r"\d+", sizes)]
-    is_real = dtype.is_floating_point or dtype.is_complex
-    try:
-        # Zeros and ones are valid as indices, labels and masks.
-        tensor = torch.randn(shape, dtype=dtype) if is_real else torch.randint(2, shape).to(dtype)
-        return tensor.requires_grad_("grad" in traits)
-    except RuntimeError as error:
-        raise UsageError(f"`--input {text}` cannot be made: {error}") from None

@@ -1,3 +1,5 @@
+"""`check`, `diff` and `fix`, on targets of every kind."""
+
 import json
 import sys
 
@@ -24,6 +26,13 @@ class Net(nn.Module):
             out *= 2
         return out
 
+    def encode(self, ids):
+        return self.embed(ids).exp().neg_()
+
+    @classmethod
+    def small(cls):
+        return cls(2)
+
 
 def build():
     return nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.ReLU(inplace=True))
@@ -33,21 +42,25 @@ def loss(scores):
     return scores.exp().sub_(1)
 
 
+def sized(classes):
+    return Net(3)
+
+
+def scaled(x, times: int):
+    return x.exp() * len(range(times)) * (type(times) is int or 1 / 0)
+
+
 instance = Net(3)
+partly = __import__("functools").partial(Net, 3)
 """
-SCRIPT = """\
-import sys
-
-import torch
-
-print(__name__, sys.argv)
-x = torch.ones(2, requires_grad=True)
-y = x.exp()
-if "--broken" in sys.argv:
-    y += 1
-y.sum().backward()
-print(x.grad)
-sys.exit(7)
+HALF_TRACEABLE = """\
+def forward(x):
+    h = x.tanh()
+    FIRST
+    if h.sum() > -100:
+        h = h.relu()
+        h += x
+    return h
 """
 
 
@@ -59,16 +72,15 @@ def tool(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (tmp_path / "nets.py").write_text(MODELS)
     (tmp_path / "failing.py").write_text("import torch\nimport no_such_package\n")
-    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "train.py").write_text("import sys\nsys.exit(7)\n")
 
     def invoke(line):
         try:
             return CliRunner().invoke(main, line.split(), catch_exceptions=False)
         finally:
-            for name in [
-                name for name in sys.modules if name.partition(".")[0] in ("nets", "pkg", "train")
-            ]:
-                del sys.modules[name]
+            for name in list(sys.modules):
+                if name.partition(".")[0] in ("nets", "pkg", "train"):
+                    del sys.modules[name]
 
     return invoke
 
@@ -82,6 +94,13 @@ def tool(tmp_path, monkeypatch):
         ("nets.py:build", 1),
         ("nets.py:instance --eval", 1),
         ("nets.py:loss -i 3:grad", 1),
+        ("nets.py:Net.small", 1),
+        ("nets.py:partly", 1),
+        ("nets.py:sized -a 10", 1),
+        ("nets.py:Net.encode -a 4 -i 3:long", 1),
+        ("nets.py:instance.encode -i 3:long", 1),
+        ("nets.py:scaled -i 3:grad -i 2", 0),
+        ("nets.py:build -i 2x4 --device cpu", 1),
         ("torch.nn:Linear -a 2 -a 2 -i 2", 0),
     ],
 )
@@ -117,6 +136,13 @@ def test_each_format_and_the_diff(tool):
         ("check nets.py:build -i 2x4:float31", "Write a shape"),
         ("check nets.py:build -i 2x4:int64:grad", "cannot be made"),
         ("check nets.py:build -i 2x5", "fails on the example inputs"),
+        ("check nets.py:sized", "builds a model, and lacks arguments"),
+        ("check nets.py:sized -i 2x4", "builds a model, and lacks arguments"),
+        ("check nets.py:build --device abacus", "cannot be used"),
+        ("check nets.py:loss -i scores=3 -i scores=4", "given twice"),
+        ("run --write train.py", "belongs to `--fix`"),
+        ("run --fix --repair train.py", "Choose one"),
+        ("run -m json.absent", "There is no module"),
         ("run absent.py", "There is no file"),
         ("run -m absent", "There is no module"),
     ],
@@ -127,8 +153,54 @@ def test_misuse_gets_one_message(tool, line, message):
 
 
 @pytest.mark.parametrize(
-    "target", ["nets.py:build -i 2x4", "nets.py:build", "nets:Net -a 4 -i 3:long"]
+    "command",
+    ["check", "check --format json", "check --format github", "check --format html", "diff", "fix"],
 )
+def test_a_part_that_was_not_examined_is_no_all_clear(tool, command, tmp_path):
+    (tmp_path / "nets.py").write_text(HALF_TRACEABLE.replace("FIRST", "pass"))
+    result = tool(f"{command} nets.py:forward")
+    assert result.exit_code == 3
+    assert "--input" in result.output and "No hazards found" not in result.output
+
+
+def test_fix_does_not_write_half_a_patch(tool, tmp_path):
+    before = HALF_TRACEABLE.replace("FIRST", "h += x")
+    (tmp_path / "nets.py").write_text(before)
+    result = tool("fix nets.py:forward --write")
+    assert result.exit_code == 1 and "Nothing was written" in result.stderr
+    assert (tmp_path / "nets.py").read_text() == before
+
+
+def test_a_file_that_parses_arguments_gets_its_defaults(tool, tmp_path):
+    (tmp_path / "nets.py").write_text(
+        f"import argparse\nargparse.ArgumentParser().parse_args()\n{MODELS}"
+    )
+    argv = list(sys.argv)
+    assert tool("check nets.py:build").exit_code == 1 and sys.argv == argv
+
+
+@pytest.mark.parametrize("folder", [".", "pkg", "pkg/models"])
+def test_relative_imports_work_without_init_files(tool, folder, tmp_path, monkeypatch):
+    (tmp_path / "pkg/models").mkdir(parents=True)
+    (tmp_path / "pkg/parts.py").write_text(MODELS)
+    (tmp_path / "pkg/models/top.py").write_text("from ..parts import build\n")
+    monkeypatch.chdir(tmp_path / folder)
+    assert tool(f"check {tmp_path}/pkg/models/top.py:build").exit_code == 1
+
+
+@pytest.mark.slow
+def test_fix_writes_a_file_that_can_be_imported_only_once(tool, tmp_path):
+    once = "import sys\nassert not hasattr(sys, 'nets_is_loaded')\nsys.nets_is_loaded = True\n"
+    (tmp_path / "nets.py").write_text(once + MODELS)
+    try:
+        assert tool("fix nets.py:build -i 2x4 --write").exit_code == 0
+    finally:
+        del sys.nets_is_loaded
+    assert "inplace=True" not in (tmp_path / "nets.py").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["nets.py:build -i 2x4", "nets.py:build"])
 def test_fix_prints_then_writes_then_has_nothing_left(tool, target, tmp_path):
     shown = tool(f"fix {target}")
     assert shown.exit_code == 1 and shown.stdout.startswith("--- a/nets.py\n")
@@ -139,6 +211,7 @@ def test_fix_prints_then_writes_then_has_nothing_left(tool, target, tmp_path):
     assert (again.exit_code, again.stdout) == (0, "")
 
 
+@pytest.mark.slow
 def test_fix_patches_a_file_that_the_target_imports(tool, tmp_path):
     (tmp_path / "pkg").mkdir()
     (tmp_path / "pkg/__init__.py").touch()
@@ -148,6 +221,7 @@ def test_fix_patches_a_file_that_the_target_imports(tool, tmp_path):
     assert "out = out * 2" in (tmp_path / "pkg/parts.py").read_text()
 
 
+@pytest.mark.slow
 def test_fix_writes_nothing_if_the_patched_copy_differs(tool, tmp_path):
     reads_own_code = "return out * len(self.forward.__code__.co_names[3])"
     before = MODELS.replace("out *= 2", "out.mul_(2)").replace("return out", reads_own_code)
@@ -157,26 +231,7 @@ def test_fix_writes_nothing_if_the_patched_copy_differs(tool, tmp_path):
     assert (tmp_path / "nets.py").read_text() == before
 
 
+@pytest.mark.slow
 def test_help_does_not_import_torch():
     result = run_python("-X", "importtime", "-m", "fx_inplace_fix", "check", "--help")
     assert result.returncode == 0 and "TARGET" in result.stdout and " torch" not in result.stderr
-
-
-@pytest.mark.parametrize("script", [["train.py"], ["-m", "train"]])
-def test_run_keeps_argv_main_and_the_exit_status(tool, script, tmp_path):
-    result = run_python("-m", "fx_inplace_fix", "run", *script, "--format", "-m", cwd=tmp_path)
-    plain = run_python(*script, "--format", "-m", cwd=tmp_path)
-    assert (result.returncode, result.stdout) == (7, plain.stdout)
-
-
-def test_run_reports_and_repairs(tool, tmp_path):
-    command = "-m", "fx_inplace_fix", "run"
-    found = run_python(*command, "--format", "json", "train.py", "--broken", cwd=tmp_path)
-    assert (
-        found.returncode == 1
-        and "__main__" in found.stderr
-        and "fx_inplace_fix/" not in found.stderr
-    )
-    assert json.loads(found.stdout)["hazards"][0]["written_at"]["line"] == 9
-    repaired = run_python(*command, "--repair", "train.py", "--broken", cwd=tmp_path)
-    assert repaired.returncode == 7 and "tensor([2.7183, 2.7183])" in repaired.stdout

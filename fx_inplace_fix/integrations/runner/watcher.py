@@ -1,0 +1,255 @@
+"""Watches one process of the script, from its `import torch` to its end."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import sys
+import threading
+import traceback
+import weakref
+from collections import Counter
+from contextlib import ExitStack, suppress
+from functools import partial, wraps
+from types import FrameType, TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+from ...compat import processes
+from ...compat.processes import BackwardPass
+from ...errors import report_internal_error
+from ...ir.hazard import Hazard, Unexamined
+from ...ir.site import here, is_ours
+from .graphs import Growth
+from .imports import after_import
+from .messages import (
+    Channel,
+    Finished,
+    Found,
+    Missed,
+    Settings,
+    Stepped,
+    Warned,
+    after_fork,
+    process_name,
+)
+from .training import Recorder
+
+if TYPE_CHECKING:
+    from ...report.report import Report
+
+FEWEST_STEPS, MOST_STEPS = 5, 50
+"""The bounds on the backward passes of `--fix`, unless the user gives a number."""
+
+
+class Watcher:
+    """Holds a `diagnose` block open around the script, and reports to the supervisor."""
+
+    def __init__(self, channel: Channel, settings: Settings) -> None:
+        self.channel, self.settings = channel, settings
+        self.block = ExitStack()
+        self.thread = threading.get_ident()
+        self.report: Report | None = None
+        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        """Each live optimizer, with its number in the order of their making."""
+        self.optimizer_steps: Counter[int] = Counter()
+        self._start_counting()
+
+    def _start_counting(self) -> None:
+        """A forked child counts its own steps, and not its parent's."""
+        self.steps = 0
+        self.has_news = self.is_finished = False
+        self.finishing = threading.RLock()
+        self.recorder, self.growth = Recorder(), Growth()
+
+    def start(self) -> None:
+        after_fork(self._start_counting)
+        # Compiled code hides its ops, so it runs eagerly. The objects stay those of `compile`.
+        after_import(processes.COMPILER, partial(torch.compiler.set_stance, "force_eager"))
+        processes.after_each_backward(self._after_engine)
+        self._follow_optimizers()
+        self._follow_endings()
+        if not self.settings.watches:
+            return
+        if threading.current_thread() is not threading.main_thread():
+            self._miss(
+                "the main thread, because another thread imported torch first",
+                "Put `import torch` at the top of the script.",
+            )
+        processes.before_loader_worker(self._stop_watching)
+        try:
+            from ...examine.diagnosis import diagnosis
+
+            self.report = self.block.enter_context(
+                diagnosis(
+                    keep_going=self.settings.keep_going,
+                    on_hazard=self._on_hazard,
+                    on_backward=self._on_backward,
+                )
+            )
+        except Exception as error:
+            self._on_own_fault("the start of `diagnose`", error)
+
+    def _stop_watching(self) -> None:
+        """Leaves the block, which only the thread that entered it can do."""
+        if threading.get_ident() == self.thread:
+            self.block.close()
+            self.report = None
+
+    def _on_hazard(self, hazard: Hazard) -> None:
+        self.has_news = True
+        _flush_output()
+        self.channel.ask(Found(hazard))
+
+    def _after_engine(self, backward: BackwardPass) -> None:
+        """Runs in watched and in plain runs alike, before `diagnose` is done with the pass."""
+        try:
+            if self.settings.records:
+                self.recorder.note_backward(backward)
+            if backward.is_nested:
+                return
+            if self.settings.keep_going and backward.retains_graph:
+                with processes.modes_off():
+                    warning = self.growth.warning(backward, here())
+                if warning:
+                    self.channel.ask(Warned(warning))
+        except Exception as error:
+            self._on_own_fault("the record of a backward pass", error)
+        self.steps += 1
+        if self.report is not None:
+            return
+        if not self.settings.watches:
+            self._on_backward()
+        elif self.steps == 1 and torch.utils.data.get_worker_info() is not None:
+            self._miss(
+                f"the backward pass at {here()}, which ran in a worker of a DataLoader",
+                "Run the script with `num_workers=0`.",
+            )
+
+    def _on_backward(self) -> None:
+        self.has_news = True
+        self.channel.ask(Stepped())
+        if self._has_seen_enough():
+            self._finish(is_stopped=True)
+            self.channel.wait_for_the_end()
+
+    def _has_seen_enough(self) -> bool:
+        limit = self.settings.steps_of.get(process_name(), self.settings.steps)
+        if limit is not None:
+            return self.steps >= limit
+        if not self.settings.few_steps or self.steps < FEWEST_STEPS:
+            return False
+        # A step does its harm in the pass after it, and a GAN's generator may step only now and
+        # then. So each optimizer gets to step twice.
+        is_round_done = all(self.optimizer_steps[n] >= 2 for n in self.optimizers.values())
+        return is_round_done or self.steps >= MOST_STEPS
+
+    def _follow_optimizers(self) -> None:
+        if not (self.settings.few_steps or self.settings.records):
+            return
+        construct = Optimizer.__init__
+
+        def number_of(optimizer: Optimizer) -> int:
+            number = self.optimizers.setdefault(optimizer, len(self.optimizer_steps) + 1)
+            self.optimizer_steps[number] += 0
+            return number
+
+        @wraps(construct)
+        def construct_and_note(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            construct(optimizer, *args, **kwargs)
+            number_of(optimizer)
+
+        def after_step(optimizer: Optimizer, *_: object) -> None:
+            self.optimizer_steps[number_of(optimizer)] += 1
+            if self.settings.records:
+                self.recorder.note_step(optimizer, number_of(optimizer))
+
+        Optimizer.__init__ = construct_and_note  # type: ignore[assignment, method-assign]
+        register_optimizer_step_post_hook(after_step)
+
+    def _follow_endings(self) -> None:
+        """Hazards are sent as they appear. The patch and the history are sent at the end."""
+        exit_now, print_thread_error, print_error = os._exit, threading.excepthook, sys.excepthook
+
+        def finish_and_exit(status: int) -> NoReturn:
+            try:
+                self._finish()
+            finally:
+                exit_now(status)
+
+        def on_sigterm(number: int, frame: FrameType | None) -> None:
+            try:
+                self._finish()
+            finally:
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+        def on_thread_error(arguments: threading.ExceptHookArgs) -> None:
+            if arguments.exc_type is not SystemExit:
+                self._on_failure(f"the thread {threading.current_thread().name}")
+            print_thread_error(arguments)
+
+        def on_error(kind: type, error: BaseException, frames: TracebackType | None) -> None:
+            if not self.channel.is_root:  # The supervisor sees the root's exit status itself.
+                self._on_failure(f"the process that runs {sys.argv[0]}")
+            if print_error is sys.__excepthook__:
+                _print_without_our_frames(error)
+            else:
+                print_error(kind, error, frames)
+
+        atexit.register(self._stop_watching)
+        atexit.register(self._finish)
+        os._exit = finish_and_exit  # type: ignore[assignment]  # Forked children end with it.
+        threading.excepthook, sys.excepthook = on_thread_error, on_error
+        processes.after_process_fails(lambda: self._on_failure(f"the process {process_name()}"))
+        # A handler delays the end of a process that is busy in C, so only `--fix` asks for one.
+        if self.settings.few_steps and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            with suppress(ValueError):  # Only the main thread may set a handler.
+                signal.signal(signal.SIGTERM, on_sigterm)
+
+    def _finish(self, is_stopped: bool = False) -> None:
+        with self.finishing:
+            is_whole = self.report is None or self.report.complete
+            if self.is_finished or (is_whole and not self.has_news):
+                return
+            self.is_finished = True
+            _flush_output()
+            hazards, patch = list(self.report.hazards if self.report else ()), None
+            if self.report is not None and hazards:
+                try:
+                    patch = self.report.source_patch
+                except Exception as error:
+                    self._on_own_fault("the patch", error)
+            for part in self.report.unexamined if self.report else ():
+                self.channel.ask(Missed(part))
+            history = dict(self.recorder.history)
+            name = process_name()
+            self.channel.ask(Finished(name, self.steps, is_stopped, hazards, patch, history))
+
+    def _on_failure(self, who: str) -> None:
+        self._miss(
+            f"the rest of {who}, which failed",
+            "Mend that error, and run the command again.",
+        )
+
+    def _on_own_fault(self, stage: str, error: Exception) -> None:
+        self.channel.ask(Missed(Unexamined.after_internal_error(stage)))
+        report_internal_error(stage, error)
+
+    def _miss(self, what: str, instead: str) -> None:
+        self.channel.ask(Missed(Unexamined(what, instead)))
+
+
+def _flush_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(AttributeError, OSError, ValueError):  # The script may have closed it.
+            stream.flush()
+
+
+def _print_without_our_frames(error: BaseException) -> None:
+    shown = traceback.TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if not is_ours(frame.filename)]
+    sys.stderr.write("".join(shown.format()))
