@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from .api import analyze, diagnose, make_autograd_safe
     from .backends.runtime.guard import copy_on_write
     from .errors import InplaceError, UsageError, VerificationError
@@ -37,6 +39,13 @@ _HOMES = {
     "report.report": ("Report",),
     "backends.runtime.guard": ("copy_on_write",),
 }
+
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """Adds the `%%diagnose` cell magic. `%load_ext fx_inplace_fix` calls this."""
+    from .integrations.ipython import DiagnoseMagics
+
+    shell.register_magics(DiagnoseMagics)
 
 
 def __getattr__(name: str) -> Any:
