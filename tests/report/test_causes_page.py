@@ -75,7 +75,7 @@ def test_a_pasted_message_finds_its_row(name):
     with pytest.raises(RuntimeError) as raised:
         ERRORS[name]()
     # The first sentence, without the op and the tensor that it names.
-    pasted = re.sub(r"^Output \d+ of \w+ |: \[torch.*", "", str(raised.value).split(". ")[0])
+    pasted = re.sub(r"^Output \d+ of \w+ |: \[torch.*| \(aten.*", "", str(raised.value).split(". ")[0])
     pasted = pasted.partition("See https")[0]
     rows = [
         row for row in (ROOT / "docs/causes.md").read_text("utf-8").splitlines() if pasted in row
