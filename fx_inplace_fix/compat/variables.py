@@ -1,4 +1,4 @@
-"""What CPython's frames and bytecode say about the variables of running code."""
+"""What CPython's frames and bytecode, and a module's registries, say about variables."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
+from typing import Any
 
+from torch import nn
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _ENDS = "RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"
 _ALWAYS_JUMPS = "JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"
 _VARIABLE_KINDS = "FAST", "NAME", "GLOBAL", "DEREF"
@@ -24,6 +28,14 @@ def locals_of(frame: FrameType) -> dict[str, object]:
     if is_copy and sys.getrefcount(snapshot) == 3:
         snapshot.clear()
     return variables
+
+
+def as_module_attributes(state: dict[str, Any]) -> dict[str, object]:
+    """The attributes that code sees on the module whose `__dict__` is `state`."""
+    attributes = {name: value for name, value in state.items() if name not in _MODULE_INTERNALS}
+    for registry in ("_modules", "_parameters", "_buffers"):
+        attributes.update(state.get(registry, {}).items())
+    return attributes
 
 
 def is_read_later(code: CodeType, offset: int, name: str) -> bool:

@@ -96,8 +96,8 @@ def marks_of(hazard: Hazard) -> list[Mark]:
     if hazard.layer and hazard.layer.made_at:
         marks.append(Mark(hazard.layer.made_at, f"layer {hazard.layer.path} made here", Role.WRITE))
     labels: dict[Place, list[str]] = {}
-    if hazard.backward_at:
-        labels[hazard.backward_at] = ["needed by backward here"]
+    for mark in _with_caller(hazard.backward_at, "needed by backward here", Role.CONTEXT):
+        labels[mark.place] = [mark.label]
     if (carried := hazard.carried) and carried.detach_at:
         advice = f"detach `{carried.expression or carried.name}` after this line"
         labels.setdefault(carried.detach_at, []).append(advice)

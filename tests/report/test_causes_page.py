@@ -75,9 +75,10 @@ def test_a_pasted_message_finds_its_row(name):
     with pytest.raises(RuntimeError) as raised:
         ERRORS[name]()
     # The first sentence, without the op and the tensor that it names.
-    pasted = re.sub(r"^Output \d+ of \w+ |: \[torch.*| \(aten.*", "", str(raised.value).split(". ")[0])
+    pasted = re.sub(
+        r"^Output \d+ of \w+ |: \[torch.*| \(aten.*", "", str(raised.value).split(". ")[0]
+    )
     pasted = pasted.partition("See https")[0]
-    rows = [
-        row for row in (ROOT / "docs/causes.md").read_text("utf-8").splitlines() if pasted in row
-    ]
+    page = (ROOT / "docs/causes.md").read_text("utf-8")
+    rows = [row for row in page.splitlines() if pasted in row]
     assert any(f"`{name.split()[0]}`" in row for row in rows), pasted

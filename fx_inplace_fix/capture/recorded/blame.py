@@ -1,19 +1,24 @@
-"""Decides why a saved tensor has changed, and makes the hazard."""
+"""Decides why a saved tensor has changed, and makes the hazard with its evidence."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ...ir.hazard import Cause, Hazard, Kind
-from ...ir.site import place_of
+from torch import Tensor
+
+from ...ir.hazard import LOOP_MISTAKES, Cause, Hazard, Kind
+from ...ir.site import Owner, Place, owner_of, place_at, place_of
 from .events import Save, Stack, Write
 from .naming import Names, op_name
+from .passes import Explanation, RunningPass
 
-_INSIDE = {
+_KINDS = {
     Cause.INPLACE_OP: Kind.OVERWRITTEN,
     Cause.STATE_UPDATE: Kind.NEXT_CALL,
     Cause.BACKWARD_WRITE: Kind.BACKWARD_WRITE,
 }
+# The writes that the loop could as well make after backward.
+_MOVABLE = Cause.CALLER, Cause.DATA_WRITE
 
 
 @dataclass(frozen=True)
@@ -23,40 +28,98 @@ class Finding:
     save: Save
     is_noticed: bool
     """Whether PyTorch alone would raise."""
-    backward: Stack
-    """Where the pass was started."""
-    updates: set[Write]
-    """The writes whose updated weights the same pass goes through."""
 
 
-def hazard_of(finding: Finding, names: Names) -> Hazard:
-    save, write = finding.save, finding.save.write
-    cause = _cause(finding)
+def hazards_of(
+    findings: list[Finding], updates: set[Write], running: RunningPass | None, names: Names
+) -> dict[Save, Hazard]:
+    """The hazard of each finding of one backward pass.
+
+    Args:
+        findings: What the pass has found.
+        updates: The writes whose updated weights the same pass goes through.
+        running: The pass, unless it began where it was not seen.
+        names: Names the tensors.
+    """
+    with names.indexed():
+        hazards = {finding.save: _hazard_of(finding, names) for finding in findings}
+    updated_at = {update.spot[0] for update in updates}
+    for causes in (Cause.OPTIMIZER_STEP,), _MOVABLE:
+        writes = {
+            save: write
+            for save, hazard in hazards.items()
+            if hazard.cause in causes and (write := save.write) and _is_the_loops(write)
+        }
+        if not writes:
+            continue
+        explanation = Explanation()
+        if running is not None:
+            stacks = [write.stack for write in writes.values()]
+            explanation = running.explain_writes(stacks, _written_by(writes))
+        for save, write in writes.items():
+            # Where iterations are written out one by one, no call repeats. The sign of a carried
+            # graph is then that the pass uses the weights from both before and after the step.
+            is_unrolled = not explanation.is_in_loop and write.spot[0] in updated_at
+            hazards[save] = _in_loop(hazards[save], save, explanation, is_unrolled)
+    return hazards
+
+
+def second_backward(running: RunningPass) -> Hazard:
+    """The hazard behind PyTorch's "Trying to backward through the graph a second time"."""
+    explanation = running.explain_freed_graph()
     return Hazard(
-        _INSIDE.get(cause, Kind.OUTSIDE_WRITE) if finding.is_noticed else Kind.UNSEEN_WRITE,
+        Kind.SECOND_BACKWARD,
+        Cause.SECOND_BACKWARD,
+        explanation.carried.name if explanation.carried else "the graph of an earlier pass",
+        writer=None,
+        written_at=explanation.stored_at,
+        backward_at=_backward_at(explanation),
+        carried=explanation.carried,
+        loop=explanation.loop,
+        convertible=None,
+    )
+
+
+def _hazard_of(finding: Finding, names: Names) -> Hazard:
+    save, write = finding.save, finding.save.write
+    cause = _cause(save, names)
+    kind = _KINDS.get(cause, Kind.OUTSIDE_WRITE)
+    if kind is Kind.NEXT_CALL and _is_same_call(save):
+        kind = Kind.OVERWRITTEN
+    if cause in _KINDS and write is not None:
+        convertible = names.convertible(write.within, write.stack, save)
+    else:  # `outside_writes=True` guards only what a model saves.
+        convertible = "model" if save.within else None
+    return Hazard(
+        kind if finding.is_noticed else Kind.UNSEEN_WRITE,
         cause,
         names.of_saved(save),
         op_name(write.function, write.within) if write else None,
         place_of(write.spot) if write else None,
         op_name(save.function, save.within),
         place_of(save.spot),
+        layer=names.layer(write.within) if write else None,
+        convertible=convertible,
     )
 
 
-def _cause(finding: Finding) -> Cause:
-    save, write = finding.save, finding.save.write
+def _cause(save: Save, names: Names) -> Cause:
+    """Why the tensor has changed, as far as its save and its write alone can tell."""
+    write = save.write
     if write is None:
         return Cause.UNKNOWN_WRITER
     if write.cause is not None:
         return write.cause
     saver, writer = save.within, write.within
-    if write.optimizer or (save.is_weight and writer is None and not write.is_recorded):
-        is_carried = any(update.spot[0] == write.spot[0] for update in finding.updates)
-        return Cause.CARRIED_GRAPH if is_carried else Cause.OPTIMIZER_STEP
+    if write.optimizer or (writer is None and not write.is_recorded and _is_weight(save, names)):
+        return Cause.OPTIMIZER_STEP
     if not save.is_write_seen:
         return Cause.DATA_WRITE
     if saver and writer and saver.root is writer.root:
-        is_state = saver.number != writer.number and not save.is_result
+        if _is_same_call(save):
+            is_state = save.tensor is not None and names.of_state(save.tensor, saver) is not None
+        else:
+            is_state = not save.is_result
         return Cause.STATE_UPDATE if is_state else Cause.INPLACE_OP
     if not save.is_activation:
         return Cause.INPLACE_OP if write.is_recorded else Cause.CALLER
@@ -64,13 +127,66 @@ def _cause(finding: Finding) -> Cause:
     return Cause.LOSS if saver and is_loss else Cause.INPLACE_OP
 
 
+def _is_weight(save: Save, names: Names) -> bool:
+    """A gradient penalty saves what backward has unpacked, which only shares a weight's memory."""
+    return save.is_weight or (save.tensor is not None and names.is_weight(save.tensor))
+
+
+def _is_the_loops(write: Write) -> bool:
+    return write.optimizer is not None or write.within is None
+
+
+def _written_by(writes: dict[Save, Write]) -> list[Tensor]:
+    """The changed tensors, and the other weights of the same steps, which no op had to save."""
+    optimizers = {write.optimizer() for write in writes.values() if write.optimizer}
+    groups = [group for each in optimizers if each is not None for group in each.param_groups]
+    changed = [save.tensor for save in writes if save.tensor is not None]
+    return changed + [weight for group in groups for weight in group["params"]]
+
+
+def _is_same_call(save: Save) -> bool:
+    saver, writer = save.within, save.write.within if save.write else None
+    return saver is not None and writer is not None and saver.number == writer.number
+
+
+def _in_loop(hazard: Hazard, save: Save, explanation: Explanation, is_unrolled: bool) -> Hazard:
+    """Adds what the training loop has to do with a write that is outside the model."""
+    hazard = replace(hazard, backward_at=_backward_at(explanation), loop=explanation.loop)
+    if hazard.cause not in LOOP_MISTAKES:
+        return hazard
+    hazard = replace(hazard, forward_at=_users_line(save.stack))
+    if explanation.is_carried or is_unrolled:
+        return replace(hazard, cause=Cause.CARRIED_GRAPH, carried=explanation.carried)
+    return hazard
+
+
+def _backward_at(explanation: Explanation) -> Place | None:
+    """The call of backward. If a helper makes it, `caller` is the loop's call of that helper."""
+    loop = explanation.loop
+    if loop is None:
+        return None
+    call, in_loop = loop.backward[-1], loop.backward[loop.depth]
+    return call if call == in_loop else replace(call, caller=in_loop)
+
+
+def _users_line(stack: Stack) -> Place | None:
+    own = (place_at(*step) for step in stack if owner_of(step[0].co_filename) is Owner.USER)
+    return next(own, None)
+
+
 def lines_of(hazard: Hazard) -> str:
     """What is added to PyTorch's message."""
     lines = [f"tensor  {hazard.tensor}"]
+    if hazard.forward_at and hazard.forward_at != hazard.saved_at:
+        lines.append(f"forward at {hazard.forward_at}")
     if hazard.saver:
         lines.append(f"saved   by {hazard.saver} at {hazard.saved_at or 'an unknown line'}")
     writer = f"by {hazard.writer} " if hazard.writer else ""
     lines.append(f"written {writer}at {hazard.written_at or 'an unknown line'}")
     if hazard.written_at and hazard.written_at.caller:
         lines.append(f"        called from {hazard.written_at.caller}")
+    if hazard.layer:
+        lines.append(f"        in the layer {hazard.layer.path}")
+    if (carried := hazard.carried) and carried.detach_at:
+        lines.append(f"detach  {carried.expression} after {carried.detach_at}")
     return "".join(f"\n  {line}" for line in (*lines, f"help    {hazard.advice}"))

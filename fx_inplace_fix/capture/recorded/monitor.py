@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
+from ...compat import messages
 from ...compat import torch_private as private
 from ...compat.torch_private import version_of
 from ...effects.calls import short_name
@@ -18,10 +20,11 @@ from ...errors import InplaceError, report_internal_error
 from ...ir.advice import VERSION_ERROR
 from ...ir.hazard import REFUSED, Cause, Hazard, HazardLog, Kind, Unexamined
 from ...ir.site import Spot, place_of, spot
-from .blame import Finding, hazard_of, lines_of
+from .blame import Finding, hazards_of, lines_of, second_backward
 from .checksums import checksum_of
-from .events import Save, Stack, Write, running, stack_now
+from .events import Save, Write, running, stack_now
 from .naming import Names
+from .passes import Passes, RunningPass
 from .saved import SavedTensor
 
 
@@ -29,10 +32,9 @@ from .saved import SavedTensor
 class BackwardPass:
     """What one backward pass has met. It runs to its end, so that all its hazards are listed."""
 
-    stack: Stack
-    """Where it was started."""
-    changed: list[tuple[Save, bool]] = field(default_factory=list)
-    """Each saved tensor that has changed, and whether PyTorch would have noticed."""
+    running: RunningPass | None
+    """How the training loop started it."""
+    changed: list[Finding] = field(default_factory=list)
     updates: set[Write] = field(default_factory=set)
     """The writes whose updated weights this pass goes through."""
     failure: tuple[Save, str] | None = None
@@ -62,12 +64,15 @@ class Monitor:
         self.made_in_inference = weakref.WeakKeyDictionary()
         """For the storage of each inference tensor, the op that made it and where."""
         self._passes: dict[int, BackwardPass] = {}
-        self._backward_stack: Stack = ()
+        self._history = Passes()
+        self._running: RunningPass | None = None
         self._root_gradients: Sequence[Any] = ()
 
     def begin_backward(self, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
         """An outermost backward pass is about to start from `roots`, with these `gradients`."""
-        self._backward_stack, self._root_gradients = stack_now(), gradients
+        self._root_gradients = gradients
+        with self._examining("following the training loop"):
+            self._running = self._history.begin(roots)
 
     def is_root_gradient(self, gradient: Tensor) -> bool:
         """Whether the caller of backward holds `gradient`, and no other branch needs to."""
@@ -75,8 +80,10 @@ class Monitor:
 
     def end_backward(self, error: BaseException | None) -> None:
         """An outermost backward pass has ended. If it failed, its hazards are still listed."""
-        self._backward_stack, self._root_gradients = (), ()
+        ended, self._running, self._root_gradients = self._running, None, ()
         if error is not None:
+            if ended is not None and messages.is_second_backward(error):
+                self._report_second_backward(ended, error)
             for key in list(self._passes):
                 self._report(self._passes.pop(key))
         elif self.on_backward is not None:
@@ -99,11 +106,11 @@ class Monitor:
         key = private.backward_id()
         met = self._passes.get(key)
         if met is None:
-            met = self._passes[key] = BackwardPass(self._backward_stack or stack_now())
+            met = self._passes[key] = BackwardPass(self._running)
             if key != -1:
                 private.after_backward(lambda: self._end_pass(key))
         if has_changed:
-            met.changed.append((save, is_noticed))
+            met.changed.append(Finding(save, is_noticed))
             met.failure = met.failure or (failure and (save, failure)) or None
         elif update is not None:
             met.updates.add(update)
@@ -114,11 +121,16 @@ class Monitor:
         self, cause: Cause, target: Tensor | None, function: Any, at: Spot | None = None
     ) -> Hazard:
         """Reports a write that is a hazard by itself, as one that PyTorch refuses is."""
-        with private.torch_function_off():
-            name = self.names.of_target(target, cause, running.within)
+        within = running.within
+        with private.torch_function_off(), self.names.indexed():
+            name, layer = self.names.of_target(target, cause, within), self.names.layer(within)
+            convertible = self.names.convertible(within, stack_now())
         writer = function if isinstance(function, str) else short_name(function)
         kind = REFUSED.get(cause) or Kind(cause)
-        return self.add(Hazard(kind, cause, name, writer, place_of(at or spot())))
+        place = place_of(at or spot())
+        return self.add(
+            Hazard(kind, cause, name, writer, place, layer=layer, convertible=convertible)
+        )
 
     def add(self, hazard: Hazard) -> Hazard:
         if self.log.add(hazard) and self.on_hazard is not None:
@@ -134,17 +146,28 @@ class Monitor:
 
     def _report(self, met: BackwardPass) -> dict[Save, Hazard]:
         hazards = {}
-        try:
-            with private.torch_function_off(), private.dispatch_modes_off():
-                for save, is_noticed in met.changed:
-                    finding = Finding(save, is_noticed, met.stack, met.updates)
-                    hazards[save] = hazard_of(finding, self.names)
-        except Exception as error:
-            self.log.skip(Unexamined.after_internal_error("naming a hazard"))
-            report_internal_error("naming a hazard", error)
+        with self._examining("naming a hazard"):
+            hazards = hazards_of(met.changed, met.updates, met.running, self.names)
         for hazard in hazards.values():
             self.add(hazard)
         return hazards
+
+    def _report_second_backward(self, ended: RunningPass, error: BaseException) -> None:
+        hazard = None
+        with self._examining("finding the carried tensor"):
+            hazard = second_backward(ended)
+        if hazard is not None:
+            error.args = (f"{error}{lines_of(self.add(hazard))}",)
+
+    @contextmanager
+    def _examining(self, stage: str) -> Iterator[None]:
+        """Hides our own look at the user's tensors from modes, and a fault in it from the user."""
+        try:
+            with private.torch_function_off(), private.dispatch_modes_off():
+                yield
+        except Exception as error:
+            self.log.skip(Unexamined.after_internal_error(stage))
+            report_internal_error(stage, error)
 
 
 def version_message(saved: SavedTensor) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import FrameType
@@ -10,12 +9,13 @@ from types import FrameType
 from torch import Tensor, nn
 
 from ...compat.torch_private import next_node_number, node_number
+from ...compat.variables import is_in_loop
 from ...ir.hazard import Carried
 from ...ir.loop import Carrier, LoopEvidence, Remedy, Role, Stack, Tensors, Variable
-from ...ir.site import Instruction, Owner, Place, call_model, owner_of, place_at
+from ...ir.site import Instruction, Owner, Place, owner_of, place_at
 from .autograd_graph import AutogradGraph, leaves_behind, numbers_of
 from .carried import Holder, Holders, carrying, holders_in, origin_of
-from .variables import describe_variables
+from .variables import describe_variables, users_frames
 
 # State is carried from the second iteration on, or once a few gradients have been accumulated.
 # Searching the variables in later passes would cost time, and tell nothing new.
@@ -29,10 +29,8 @@ class _Run:
     """One backward pass."""
 
     call: Call
-    position: int
-    """How many passes came before it."""
     repeats: int
-    """How many of those had the same call."""
+    """How many earlier passes had the same call."""
     moment: int
     """The number that the next autograd node had when it began."""
     holders: Holders
@@ -48,12 +46,35 @@ class Explanation:
     carried: Carried | None = None
     stored_at: Place | None = None
     """The line that assigns the carried tensor."""
+    is_in_loop: bool = False
+    """Whether a loop statement repeats a pass that is not carried."""
+
+
+@dataclass
+class Passes:
+    """The history of a run's backward passes. It keeps no tensor and no frame."""
+
+    runs: dict[Call, _Run] = field(default_factory=dict)
+    """The last pass of each call."""
+    latest: _Run | None = None
+    explained: dict[object, Explanation] = field(default_factory=dict)
+
+    def begin(self, roots: Sequence[object]) -> RunningPass:
+        """Notes the pass that the calling code is about to run from `roots`."""
+        frames = users_frames()
+        call = tuple((frame.f_code, frame.f_lasti) for frame in frames)
+        last_time, previous = self.runs.get(call), self.latest
+        repeats = last_time.repeats + 1 if last_time else 0
+        holders = holders_in(frames) if repeats < _SEARCHED_PASSES else {}
+        run = self.runs[call] = self.latest = _Run(call, repeats, next_node_number(), holders)
+        return RunningPass(self, list(roots), frames, run, last_time, previous)
 
 
 @dataclass
 class RunningPass:
     """A backward pass that has begun. It holds frames and tensors, so drop it when it ends."""
 
+    history: Passes
     roots: Sequence[object]
     frames: list[FrameType]
     run: _Run
@@ -62,87 +83,90 @@ class RunningPass:
     previous: _Run | None
     """The last pass of all."""
 
-
-@dataclass
-class Passes:
-    """The history of a run's backward passes. It keeps no tensor and no frame."""
-
-    _runs: dict[Call, _Run] = field(default_factory=dict)
-    _latest: _Run | None = None
-    _explained: dict[object, Explanation] = field(default_factory=dict)
-
-    def begin(self, roots: Sequence[object]) -> RunningPass:
-        """Notes the pass that the calling code is about to run from `roots`."""
-        frames = _users_frames()
-        call = tuple((frame.f_code, frame.f_lasti) for frame in frames)
-        last_time, previous = self._runs.get(call), self._latest
-        repeats = last_time.repeats + 1 if last_time else 0
-        holders = holders_in(frames) if repeats < _SEARCHED_PASSES else {}
-        position = previous.position + 1 if previous else 0
-        run = self._runs[call] = self._latest = _Run(
-            call, position, repeats, next_node_number(), holders
-        )
-        return RunningPass(list(roots), frames, run, last_time, previous)
-
     def explain_writes(
-        self, running: RunningPass, writes: Iterable[Sequence[Instruction]], written: list[Tensor]
+        self, writes: Iterable[Sequence[Instruction]], written: list[Tensor]
     ) -> Explanation:
-        """Explains a pass that needs the `written` tensors. Each write is a stack."""
+        """Explains that the pass needs the `written` tensors. Each write is a stack."""
         calls = tuple(dict.fromkeys(_users_part(stack) for stack in writes))
-        key = running.run.call, frozenset(calls)
-        if key not in self._explained:  # A repaired run meets the same mistake in each iteration.
-            self._explained[key] = self._explain(running, calls, numbers_of(written))
-        return self._explained[key]
+        explained, key = self.history.explained, (self.run.call, frozenset(calls))
+        if key not in explained:  # A repaired run meets the same mistake in each iteration.
+            explained[key] = self._explain(calls, numbers_of(written), self.last_time)
+        return explained[key]
 
-    def explain_freed_graph(self, running: RunningPass) -> Explanation:
-        """Explains a pass that has run into a graph which an earlier pass freed."""
-        return self._explain(running, (), None)
+    def explain_freed_graph(self) -> Explanation:
+        """Explains that the pass has run into a graph which an earlier pass freed."""
+        return self._explain((), None, self.last_time or self.previous)
 
     def _explain(
-        self, running: RunningPass, writes: tuple[Call, ...], written: Tensors | None
+        self, writes: tuple[Call, ...], written: Tensors | None, earlier: _Run | None
     ) -> Explanation:
-        if not running.frames:
+        """Looks for ways from this pass into the graph that the `earlier` pass ran through."""
+        if not self.frames:
             return Explanation()
-        graph = AutogradGraph(running.roots)
+        graph = AutogradGraph(self.roots)
         in_pass = set(map(node_number, graph.nodes))
         stale = in_pass if written is None else graph.computed_from(written)
-        # Without a write, an earlier pass of the same iteration may have freed the graph.
-        earlier = running.last_time or (running.previous if written is None else None)
         entries = graph.entries_before(earlier.moment) if earlier else {}
+        now = self.run.holders or holders_in(self.frames)
         old = [entry for entry in entries if entry.node in stale]
-        now = running.run.holders
-        holders = carrying(old, earlier.holders, now, running.frames) if earlier and old else {}
-        if earlier is not running.last_time:
-            holders = {}
+        if old and earlier is not None:  # Other state is as good as stale: its turn comes next.
+            rebound = earlier.holders.keys() - now.keys()
+            old = [entry for entry in entries if entry.node in stale or entry in rebound]
+        holders = {}
+        if old and earlier is not None and earlier is self.last_time:
+            holders = carrying(old, earlier.holders, now, self.frames)
 
-        first = next((holder for found in holders.values() for holder in found), None)
-        depth = first.depth if first else _parting_depth(running.run.call, writes)
+        depths = [holder.depth for found in holders.values() for holder in found]
+        depth = depths[0] if depths else _parting_depth(self.run.call, writes)
         loop = LoopEvidence(
-            backward=_places(running.run.call),
+            backward=_places(self.run.call),
             depth=depth,
-            variables=describe_variables(running.frames[depth], in_pass, stale),
+            variables=describe_variables(self.frames[depth], in_pass, stale),
             writes=tuple(map(_places, writes)),
             written=written or frozenset(),
             reached=numbers_of(graph.leaves),
             parameters=numbers_of(t for t in graph.leaves if isinstance(t, nn.Parameter)),
-            passes=tuple(map(_places, list(self._runs))),
+            passes=tuple(map(_places, list(self.history.runs))),
             accepts_inputs=not any("CheckpointFunction" in node.name() for node in graph.nodes),
-            is_only_pass=running.previous is running.last_time and len(old) == len(entries),
+            is_only_pass=self.previous is self.last_time and len(old) == len(entries),
         )
         if earlier is None or not old:
-            return Explanation(loop)
-        if first is None:
-            return _without_remedy(loop, running, [*now.get(old[0], [])])
+            return Explanation(loop, is_in_loop=any(is_in_loop(*step) for step in self.run.call))
+        if not holders:
+            return self._without_remedy(loop, now.get(old[0], []))
 
         fresh = graph.leaves_since(earlier.moment)
-        remedies = {
-            holder: _remedy(
-                holder in now.get(entry, []), leaves_behind(entries[entry]), fresh, loop
+        remedies = {}
+        for entry, found in holders.items():
+            behind = leaves_behind(entries[entry])
+            for holder in found:
+                remedies[holder] = _remedy(holder in now.get(entry, []), behind, fresh, loop)
+        known = {holder: remedy for holder, remedy in remedies.items() if remedy is not None}
+        if len(known) < len(remedies):
+            return self._without_remedy(
+                loop, [holder for holder in remedies if holder not in known]
             )
-            for entry, found in holders.items()
-            for holder in found
-        }
-        return _with_remedies(loop, running, remedies)
+        return self._with_remedies(loop, known)
+
+    def _with_remedies(self, loop: LoopEvidence, remedies: Mapping[Holder, Remedy]) -> Explanation:
+        carriers = tuple(Carrier(h.expression, h.nesting, remedies[h]) for h in remedies)
+        # Where a variable and an attribute hold the same tensor, the attribute is what carries it.
+        holder = min(remedies, key=lambda holder: holder.owner is None)
+        name, stored_at = origin_of(holder, self.frames[holder.depth])
+        detach_at = {
+            Remedy.DETACH_AFTER_BACKWARD: loop.backward[loop.depth],
+            Remedy.DETACH_BEFORE_LOOP: stored_at,
+            Remedy.RECOMPUTE: None,
+        }[remedies[holder]]
+        carried = Carried(name, detach_at, holder.expression, remedies[holder] is Remedy.RECOMPUTE)
+        return Explanation(replace(loop, carriers=carriers), True, carried, stored_at)
+
+    def _without_remedy(self, loop: LoopEvidence, holders: list[Holder]) -> Explanation:
+        if not holders:
+            return Explanation(loop, is_carried=True)
+        holder = max(holders, key=lambda holder: holder.depth)
+        name, stored_at = origin_of(holder, self.frames[holder.depth])
+        return Explanation(loop, True, Carried(name, None, holder.expression), stored_at)
 
 
 def _remedy(
@@ -165,43 +189,6 @@ def _remedy(
 
 def _trained_by(variables: Iterable[Variable]) -> Tensors:
     return frozenset().union(*(variable.trains for variable in variables))
-
-
-def _with_remedies(
-    loop: LoopEvidence, running: RunningPass, remedies: Mapping[Holder, Remedy | None]
-) -> Explanation:
-    carriers = [
-        Carrier(h.expression, h.nesting, remedy) for h, remedy in remedies.items() if remedy
-    ]
-    if len(carriers) < len(remedies):
-        return _without_remedy(loop, running, [h for h in remedies if not remedies[h]])
-    # Where a variable and an attribute hold the same tensor, the attribute is what carries it.
-    holder = min(remedies, key=lambda holder: holder.owner is None)
-    name, stored_at = origin_of(holder, running.frames[holder.depth])
-    detach_at = {
-        Remedy.DETACH_AFTER_BACKWARD: loop.backward[loop.depth],
-        Remedy.DETACH_BEFORE_LOOP: stored_at,
-    }.get(remedies[holder])  # type: ignore[arg-type]
-    carried = Carried(name, detach_at, holder.expression, remedies[holder] is Remedy.RECOMPUTE)
-    return Explanation(replace(loop, carriers=tuple(carriers)), True, carried, stored_at)
-
-
-def _without_remedy(loop: LoopEvidence, running: RunningPass, holders: list[Holder]) -> Explanation:
-    if not holders:
-        return Explanation(loop, is_carried=True)
-    holder = max(holders, key=lambda holder: holder.depth)
-    name, stored_at = origin_of(holder, running.frames[holder.depth])
-    return Explanation(loop, True, Carried(name, None, holder.expression), stored_at)
-
-
-def _users_frames() -> list[FrameType]:
-    frames = []
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not call_model.__code__:
-        if owner_of(frame.f_code.co_filename) is Owner.USER:
-            frames.append(frame)
-        frame = frame.f_back
-    return frames[::-1]
 
 
 def _users_part(stack: Sequence[Instruction]) -> Call:

@@ -17,15 +17,14 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from ...compat.variables import locals_of
+from ...compat.variables import as_module_attributes, locals_of
 from ...ir.loop import Role, Variable
-from ...ir.site import Owner, owner_of
+from ...ir.site import Owner, call_model, owner_of
 from .autograd_graph import numbers_of, output_of
 
 # A variable may hold a whole data set, so each search looks only this far.
 _MAX_ITEMS = 256
 _MAX_OBJECTS = 20_000
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _ROLES = {
     Tensor: Role.TENSOR,
     nn.Module: Role.MODULE,
@@ -43,9 +42,23 @@ class Named(NamedTuple):
     """The object that has it as an attribute or an item. None for a variable."""
 
 
+def users_frames(thread: int | None = None) -> list[FrameType]:
+    """The running frames of the user's own files, outermost first, on this thread or another."""
+    frame = sys._getframe(1) if thread is None else sys._current_frames().get(thread)
+    frames = []
+    while frame is not None and frame.f_code is not call_model.__code__:
+        if owner_of(frame.f_code.co_filename) is Owner.USER:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames[::-1]
+
+
 def named_values(frame: FrameType) -> Iterator[Named]:
-    """The frame's variables, and then their attributes and items, with the shortest names first."""
-    variables = {**frame.f_globals, **locals_of(frame)}
+    """The frame's locals, its globals, and then their attributes and items, breadth first."""
+    variables = locals_of(frame)
+    variables |= {
+        name: value for name, value in frame.f_globals.copy().items() if name not in variables
+    }
     pending = deque(
         Named(name, value)
         for name, value in variables.items()
@@ -87,12 +100,7 @@ def _selector(owner: object, name: str) -> str:
 def _attributes_of(value: object) -> dict[str, object]:
     attributes = inspect.getattr_static(value, "__dict__", None) and vars(value)
     attributes = dict(attributes) if isinstance(attributes, dict) else {}
-    if not isinstance(value, nn.Module):
-        return attributes
-    own = {name: part for name, part in attributes.items() if name not in _MODULE_INTERNALS}
-    for registry in ("_modules", "_parameters", "_buffers"):
-        own.update(attributes.get(registry, {}).items())
-    return own
+    return as_module_attributes(attributes) if issubclass(type(value), nn.Module) else attributes
 
 
 def _is_users(kind: type) -> bool:

@@ -31,7 +31,7 @@ def fix_loop(hazard: Hazard, hazards: Sequence[Hazard], sources: Sources) -> Fix
     """
     loop = hazard.loop
     if loop is None:
-        raise CannotPatch("the backward pass was not called from your own code")
+        raise CannotPatch("the write and the backward pass are not both in your own training loop")
     if hazard.cause in (Cause.CARRIED_GRAPH, Cause.SECOND_BACKWARD):
         remedies = {carrier.remedy for carrier in loop.carriers}
         if not remedies:

@@ -23,8 +23,7 @@ from .statements import (
     quoted,
 )
 
-# What can name the weights to train, with the plainest first.
-_PREFERENCE = Role.MODULE, Role.TENSOR, Role.OPTIMIZER
+_HOLDS_WEIGHTS = Role.MODULE, Role.TENSOR, Role.OPTIMIZER
 
 
 def restriction(frame: Frame, stepped: Tensors) -> tuple[Edit, str]:
@@ -66,18 +65,25 @@ def _covering(frame: Frame, stepped: Tensors) -> dict[str, Variable]:
     usable = {
         name: variable
         for name, variable in loop.variables.items()
-        if variable.role in _PREFERENCE and not variable.holds & stepped
+        if variable.role in _HOLDS_WEIGHTS and not variable.holds & stepped
     }
+    in_use = names_read(frame.source.parents[enclosing(frame.source, frame.backward)[-1]])
+
+    def rank(name: str) -> tuple[bool, int, bool, int]:
+        variable = usable[name]
+        is_new_here = not overlapping([name], in_use)
+        return (
+            variable.role is Role.OPTIMIZER,
+            -len(variable.trains & needed),
+            is_new_here,
+            len(name),
+        )
+
     chosen = {}
     while needed:
-        ranked = [
-            (v.role is Role.OPTIMIZER, -len(v.trains & needed), len(v.trains), len(name), name)
-            for name, v in usable.items()
-            if v.trains & needed
-        ]
-        if not ranked:
+        name = min((name for name in usable if usable[name].trains & needed), key=rank, default="")
+        if not name:
             raise CannotPatch("no variable here holds the weights that this loss trains")
-        name = min(ranked)[-1]
         chosen[name] = usable[name]
         needed -= usable[name].trains
     return chosen
@@ -105,12 +111,13 @@ def is_cleared_unused(frame: Frame, stepped: Tensors) -> bool:
     loops = loops_around(source, frame.backward)
     body = loops[0].body if loops else block_of(source, outer[-1])
     simple = [node for top in body for node in ast.walk(top) if isinstance(node, ast.Expr)]
-    simple.sort(key=source.start)
-    later = [node for node in simple if source.start(node) >= source.end(frame.backward)]
-    first_write = min(map(source.start, frame.writes))
-    next_time = [node for node in simple if source.start(node) < first_write]
+    statements = sorted({*simple, *frame.writes}, key=source.start)
+    later = [node for node in statements if source.start(node) >= source.end(frame.backward)]
+    next_time = [node for node in statements if source.end(node) <= source.start(frame.backward)]
     for statement in later + next_time:
         held = _held_with_headers(frame, statement)
+        if statement in frame.writes and held & stepped:
+            return False
         if any(method_calls(statement, "zero_grad")) and _always_runs(frame, statement):
             stepped -= held
         elif statement in later and _is_step(frame, statement) and held & stepped:
