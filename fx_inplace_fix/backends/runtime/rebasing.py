@@ -82,6 +82,7 @@ class ViewRebasing:
             weakref.ref(view),
         ]
         views.passed_in_bulk |= special_view(view) is Cause.SPLIT_OUTPUT
+        self.origins.pop(view, None)  # It is no mere view of another: it has a backward of its own.
         self.redirecting = True  # From here on, views of it must be noted.
 
     def note_views(self, source: Tensor, results: Iterable[Tensor]) -> None:

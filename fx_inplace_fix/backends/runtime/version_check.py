@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,11 @@ from ...compat import torch_private as private
 from ...effects.tensors import root_of
 from ...errors import InplaceError
 from ...ir.advice import OUTSIDE_WRITE_CHOICES, VERSION_ERROR
+
+# Torch 2.14 frees a node that Python has seen by recursion, and a long chain of them overflows the
+# stack. So only this many calls, and outputs of each, are watched. Others get PyTorch's own error.
+_MOST = 48
+_watching: weakref.WeakSet[VersionSnapshot] = weakref.WeakSet()
 
 
 class VersionSnapshot:
@@ -28,7 +34,10 @@ class VersionSnapshot:
         self.checked: set[int] = set()
 
     def watch(self, outputs: Sequence[Tensor]) -> None:
-        for node in {root_of(output).grad_fn for output in outputs}:
+        if len(_watching) >= _MOST:
+            return
+        _watching.add(self)
+        for node in {root_of(output).grad_fn for output in outputs[-_MOST:]}:
             if node is not None and private.node_number(node) >= self.first_node:
                 node.register_prehook(self._check)
 
@@ -38,6 +47,8 @@ class VersionSnapshot:
             self.has_moved = list(map(private.version_of, self.weights)) != self.versions
         if self.has_moved:
             self._run_version_checks(private.running_node())
+        if not private.backward_keeps_graph():
+            _watching.discard(self)
 
     def _run_version_checks(self, start: Any) -> None:
         """A step is harmless unless this pass reads the weight."""

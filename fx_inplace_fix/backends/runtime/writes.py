@@ -65,13 +65,14 @@ class PendingWrite:
             saves_target = bool(tangents) or any(
                 shares_memory(a, b) for a in read for b, _ in self.targets
             )
-        outer = running.on_save
+        outer, outer_version = running.on_save, running.written_version
         try:
+            running.written_version = self.targets[0][1] if self.targets else None
             if saves_target:
                 running.on_save = lambda saved: self._on_save(saved, outer)
             result = op()
         finally:
-            running.on_save = outer
+            running.on_save, running.written_version = outer, outer_version
         if self.reached or self.memories:
             with private.torch_function_off():
                 self._settle()

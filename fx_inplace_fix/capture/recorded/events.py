@@ -92,6 +92,8 @@ class _Running(threading.local):
     within: ModuleCall | None = None
     function: Any = None
     operands: Any = ()
+    written_version: int | None = None
+    """If the running op writes, the version of its target before that."""
     cause: Cause | None = None
     on_save: Callable[[Any], None] | None = None
     """Is shown each `SavedTensor` that the running op makes."""

@@ -20,7 +20,7 @@ from .saved import SavedTensor, track_now
 
 def note_save(saved: SavedTensor, tensor: Tensor, has_other_threads: bool) -> None:
     """Files `saved`, the record of `tensor`, with where it was saved."""
-    root, node, within = root_of(tensor), tensor.grad_fn, running.within
+    root, within = root_of(tensor), running.within
     save = saved.evidence = Save(
         saved.tensor,
         saved.version,
@@ -30,7 +30,7 @@ def note_save(saved: SavedTensor, tensor: Tensor, has_other_threads: bool) -> No
         within,
         is_weight=root.requires_grad and is_parameter(root),
         is_activation=not root.is_leaf,
-        is_result=node is not None and private.node_number(node) == private.next_node_number() - 1,
+        is_result=not root.is_leaf and _is_result(tensor, root),
     )
     for memory in track_now(saved):
         save.earlier_write = memory.last_write
@@ -38,12 +38,24 @@ def note_save(saved: SavedTensor, tensor: Tensor, has_other_threads: bool) -> No
         save.checksum = checksum_of(tensor)
 
 
+def _is_result(tensor: Tensor, root: Tensor) -> bool:
+    """Asks the operands, because torch 2.14 cannot free a long chain of `grad_fn` objects."""
+    operands = [operand for operand in running.operands if isinstance(operand, Tensor)]
+    if not any(root is root_of(operand) for operand in operands):
+        return running.function is not None
+    return (
+        running.written_version is not None
+        and tensor is operands[0]
+        and (private.version_of(tensor) != running.written_version)
+    )
+
+
 def _may_change_unseen(tensor: Tensor, root: Tensor, has_other_threads: bool) -> bool:
     """Whether NumPy, another process or an unwatched thread can write to `tensor`."""
     if not tensor.is_cpu or (is_parameter(root) and not root.requires_grad):
         return False
-    is_foreign = not all(storage.resizable() for storage in storages_of(tensor))
-    if not (is_foreign or (root.is_leaf and (has_other_threads or tensor.is_shared()))):
+    is_foreign = any(s.is_shared() or not s.resizable() for s in storages_of(tensor))
+    if not (is_foreign or (root.is_leaf and has_other_threads)):
         return False
     # A kernel also saves scratch space of its own, which it fills later.
     operands = tensors_in(running.operands)
