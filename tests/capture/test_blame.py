@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import comment_at
+from helpers import comment_at, run_python
 from torch import nn
 
 from fx_inplace_fix import Cause, diagnose, make_autograd_safe
@@ -226,3 +226,22 @@ def test_looking_at_the_loop_keeps_no_tensor_alive_and_runs_no_property():
     finally:
         gc.enable()
     assert report.hazards == [] and report.complete
+
+
+DEEP_GRAPH = """
+import contextlib, torch
+from fx_inplace_fix import diagnose
+with contextlib.suppress(RuntimeError), diagnose() as report:
+    h = torch.ones(2, requires_grad=True).exp()
+    for _ in range(60_000):
+        h = h + 1
+    h.sum().backward()
+    h.sum().backward()
+del h
+assert report.hazards[0].cause == "second-backward"
+"""
+
+
+@pytest.mark.slow
+def test_a_very_deep_graph_can_still_be_freed_after_its_hazard():
+    assert run_python("-c", DEEP_GRAPH).returncode == 0

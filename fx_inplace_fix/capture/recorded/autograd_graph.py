@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,14 @@ from torch.autograd.graph import GradientEdge, Node
 from ...compat.torch_private import node_number
 from ...effects.tensors import storage_of
 from ...ir.loop import Tensors
+
+# Torch 2.14 frees the nodes that Python has seen by recursion. A chain of about 40,000 of them
+# overflows a stack of 8 MB.
+_MAX_DEPTH = 15_000
+
+
+class GraphTooDeep(Exception):
+    """The graph has a longer chain of nodes than is safe to look at."""
 
 
 class Output(NamedTuple):
@@ -37,19 +46,22 @@ class AutogradGraph:
 
     Autograd numbers its nodes as it makes them. So "older than" a moment is a comparison with the
     number that the next node would have had then.
+
+    Raises:
+        GraphTooDeep: It cannot be read without harm.
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
         starts = [root.grad_fn for root in roots if isinstance(root, Tensor)]
         starts += [root.node for root in roots if isinstance(root, GradientEdge)]
         self.roots = [node for node in starts if node is not None]
-        self.nodes = _reached(self.roots)
+        self.nodes = _by_depth(self.roots)
         self.leaves = list(_leaves(self.nodes))
 
     def computed_from(self, tensors: Tensors) -> set[int]:
         """The numbers of the nodes that depend on one of the leaves `tensors`."""
         found = {node for node in self.nodes if numbers_of(_leaves([node])) & tensors}
-        for node in sorted(self.nodes, key=node_number):
+        for node in reversed(self.nodes):
             if any(source in found for source, _ in node.next_functions):
                 found.add(node)
         return set(map(node_number, found))
@@ -90,6 +102,22 @@ def _leaves(nodes: Iterable[Node]) -> Iterator[Tensor]:
         leaf = getattr(node, "variable", None)  # Only `AccumulateGrad` has one.
         if isinstance(leaf, Tensor):
             yield leaf
+
+
+def _by_depth(roots: list[Node]) -> list[Node]:
+    """All nodes that `roots` lead to, each before those that it was computed from."""
+    depths = dict.fromkeys(roots, 1)
+    pending = [(-node_number(node), id(node), node) for node in depths]
+    heapq.heapify(pending)
+    while pending:
+        node = heapq.heappop(pending)[-1]
+        if depths[node] > _MAX_DEPTH:
+            raise GraphTooDeep
+        for source in (source for source, _ in node.next_functions if source is not None):
+            if source not in depths:
+                heapq.heappush(pending, (-node_number(source), id(source), source))
+            depths[source] = max(depths.get(source, 0), depths[node] + 1)
+    return sorted(depths, key=depths.__getitem__)
 
 
 def _reached(

@@ -52,15 +52,17 @@ def hazards_of(
         }
         if not writes:
             continue
-        explanation = Explanation()
+        explanation, backward_at = Explanation(), None
         if running is not None:
             stacks = [write.stack for write in writes.values()]
             explanation = running.explain_writes(stacks, _written_by(writes))
+            backward_at = running.place(explanation.loop)
         for save, write in writes.items():
             # Where iterations are written out one by one, no call repeats. The sign of a carried
             # graph is then that the pass uses the weights from both before and after the step.
             is_unrolled = not explanation.is_in_loop and write.spot[0] in updated_at
-            hazards[save] = _in_loop(hazards[save], save, explanation, is_unrolled)
+            hazard = replace(hazards[save], backward_at=backward_at, loop=explanation.loop)
+            hazards[save] = _in_loop(hazard, save, explanation, is_unrolled)
     return hazards
 
 
@@ -73,7 +75,7 @@ def second_backward(running: RunningPass) -> Hazard:
         explanation.carried.name if explanation.carried else "the graph of an earlier pass",
         writer=None,
         written_at=explanation.stored_at,
-        backward_at=_backward_at(explanation),
+        backward_at=running.place(explanation.loop),
         carried=explanation.carried,
         loop=explanation.loop,
         convertible=None,
@@ -150,23 +152,13 @@ def _is_same_call(save: Save) -> bool:
 
 
 def _in_loop(hazard: Hazard, save: Save, explanation: Explanation, is_unrolled: bool) -> Hazard:
-    """Adds what the training loop has to do with a write that is outside the model."""
-    hazard = replace(hazard, backward_at=_backward_at(explanation), loop=explanation.loop)
+    """Adds the stale forward call to a weight update, and tells whether a graph is carried."""
     if hazard.cause not in LOOP_MISTAKES:
         return hazard
     hazard = replace(hazard, forward_at=_users_line(save.stack))
     if explanation.is_carried or is_unrolled:
         return replace(hazard, cause=Cause.CARRIED_GRAPH, carried=explanation.carried)
     return hazard
-
-
-def _backward_at(explanation: Explanation) -> Place | None:
-    """The call of backward. If a helper makes it, `caller` is the loop's call of that helper."""
-    loop = explanation.loop
-    if loop is None:
-        return None
-    call, in_loop = loop.backward[-1], loop.backward[loop.depth]
-    return call if call == in_loop else replace(call, caller=in_loop)
 
 
 def _users_line(stack: Stack) -> Place | None:

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import FrameType, FunctionType
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...compat.variables import is_in_loop, is_read_later, stores_of
 from ...effects.calls import tensors_in
@@ -40,8 +40,11 @@ def holders_in(frames: Sequence[FrameType]) -> Holders:
     holders: Holders = {}
     for depth, frame in enumerate(frames):
         for expression, value, owner in named_values(frame):
-            nesting = nesting_of(value) if isinstance(value, Tensor | list | tuple) else None
-            if nesting is None or isinstance(owner, tuple):
+            kind = type(value)
+            if kind is nn.Parameter or not issubclass(kind, Tensor | list | tuple):
+                continue
+            nesting = nesting_of(value)
+            if nesting is None or type(owner) is tuple:  # A tuple's items cannot be assigned.
                 continue
             holder = Holder(depth, expression, nesting, None if owner is None else type(owner))
             for output in filter(None, map(output_of, tensors_in(value))):

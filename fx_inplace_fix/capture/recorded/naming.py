@@ -131,7 +131,7 @@ class Names:
             return None
         path = self._index(within.root).paths.get(id(within.module))
         if path and isinstance(within.root.get_submodule(path.rpartition(".")[0]), nn.Sequential):
-            return Layer(self._qualified(within.root, path))
+            return Layer(path)
         return None
 
     def convertible(
@@ -188,7 +188,11 @@ class Names:
         """The modules that the user's running code can name, from its innermost frame outward."""
         modules = self._known.modules
         if modules is None:
-            everything = (n for f in reversed(users_frames(self.thread)) for n in named_values(f))
+            everything = (
+                n
+                for f in reversed(users_frames(self.thread))
+                for n in named_values(f, all_globals=True)
+            )
             modules = [named for named in everything if issubclass(type(named.value), nn.Module)]
             if self._known.indexes is not None:
                 self._known.modules = modules

@@ -13,7 +13,7 @@ from ...compat.variables import is_in_loop
 from ...ir.hazard import Carried
 from ...ir.loop import Carrier, LoopEvidence, Remedy, Role, Stack, Tensors, Variable
 from ...ir.site import Instruction, Owner, Place, owner_of, place_at
-from .autograd_graph import AutogradGraph, leaves_behind, numbers_of
+from .autograd_graph import AutogradGraph, GraphTooDeep, leaves_behind, numbers_of
 from .carried import Holder, Holders, carrying, holders_in, origin_of
 from .variables import describe_variables, users_frames
 
@@ -83,6 +83,13 @@ class RunningPass:
     previous: _Run | None
     """The last pass of all."""
 
+    def place(self, loop: LoopEvidence | None) -> Place | None:
+        """The call of backward. If a helper makes it, `caller` is the loop's call of the helper."""
+        places = _places(self.run.call)
+        if loop is None or loop.depth == len(places) - 1:
+            return places[-1] if places else None
+        return replace(places[-1], caller=places[loop.depth])
+
     def explain_writes(
         self, writes: Iterable[Sequence[Instruction]], written: list[Tensor]
     ) -> Explanation:
@@ -103,7 +110,10 @@ class RunningPass:
         """Looks for ways from this pass into the graph that the `earlier` pass ran through."""
         if not self.frames:
             return Explanation()
-        graph = AutogradGraph(self.roots)
+        try:
+            graph = AutogradGraph(self.roots)
+        except GraphTooDeep:
+            return Explanation()
         in_pass = set(map(node_number, graph.nodes))
         stale = in_pass if written is None else graph.computed_from(written)
         entries = graph.entries_before(earlier.moment) if earlier else {}

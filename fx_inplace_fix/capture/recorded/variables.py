@@ -9,6 +9,7 @@ import inspect
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import NamedTuple
@@ -24,7 +25,10 @@ from .autograd_graph import numbers_of, output_of
 
 # A variable may hold a whole data set, so each search looks only this far.
 _MAX_ITEMS = 256
+_MAX_NAMED_ITEMS = 64
+_MAX_OPENED = 2_000
 _MAX_OBJECTS = 20_000
+_ATOMS = frozenset({bool, int, float, str, bytes, type(None)})
 _ROLES = {
     Tensor: Role.TENSOR,
     nn.Module: Role.MODULE,
@@ -53,40 +57,55 @@ def users_frames(thread: int | None = None) -> list[FrameType]:
     return frames[::-1]
 
 
-def named_values(frame: FrameType) -> Iterator[Named]:
-    """The frame's locals, its globals, and then their attributes and items, breadth first."""
-    variables = locals_of(frame)
-    variables |= {
-        name: value for name, value in frame.f_globals.copy().items() if name not in variables
-    }
+def named_values(frame: FrameType, all_globals: bool = False) -> Iterator[Named]:
+    """The frame's locals, its globals, and then their attributes and items, breadth first.
+
+    Numbers, strings and the insides of torch's own layers are left out. So are the globals that a
+    function does not name, unless `all_globals` is set.
+    """
+    variables, code = locals_of(frame), frame.f_code
+    for name in list(frame.f_globals) if all_globals else code.co_names:
+        if name not in variables and name in frame.f_globals:
+            variables[name] = frame.f_globals[name]
     pending = deque(
         Named(name, value)
         for name, value in variables.items()
-        # IPython keeps the results of cells in `_`, `_7`, `_oh` and `Out`.
-        if name.isidentifier() and (not name.startswith("_") or name in frame.f_code.co_varnames)
+        # IPython keeps the results of cells in `_`, `_7` and `_oh`.
+        if name.isidentifier() and (name[0] != "_" or name in (*code.co_varnames, *code.co_names))
     )
     opened: set[int] = set()
-    while pending and len(opened) < _MAX_OBJECTS:
-        named = pending.popleft()
-        yield named
-        if id(named.value) not in opened:
-            opened.add(id(named.value))
-            parts = _parts_of(named.value)
-            pending += (Named(named.expression + way, part, named.value) for way, part in parts)
+    while pending and len(opened) < _MAX_OPENED:
+        yield (named := pending.popleft())
+        expression, value, _ = named
+        if id(value) not in opened and (parts := _parts_of(value)):
+            opened.add(id(value))
+            pending += (Named(expression + way, part, value) for way, part in parts)
 
 
 def _parts_of(value: object) -> list[tuple[str, object]]:
-    """Each attribute or item of `value` that could be assigned, after the text that selects it."""
+    """Each attribute or item of `value` that is of interest, after the text that selects it."""
     kind = type(value)
-    if issubclass(kind, nn.Module) or kind is SimpleNamespace or _is_users(kind):
-        return [(_selector(value, name), part) for name, part in _attributes_of(value).items()]
-    if isinstance(value, dict) and kind is dict:
-        items = islice(value.items(), _MAX_ITEMS)
-        return [(f"[{key!r}]", item) for key, item in items if type(key) is str]
-    if isinstance(value, list | tuple) and nesting_of(value) is None:
-        numbered = enumerate(value[:_MAX_ITEMS])
-        return [(f"[{i}]", item) for i, item in numbered if not isinstance(item, Tensor)]
+    if kind in (list, tuple) and isinstance(value, list | tuple):
+        if len(value) > _MAX_NAMED_ITEMS or nesting_of(value) is not None:
+            return []
+        return [(f"[{i}]", item) for i, item in enumerate(value) if type(item) not in _ATOMS]
+    if kind is dict and isinstance(value, dict):
+        items = list(value.items()) if len(value) <= _MAX_NAMED_ITEMS else []
+        return [
+            (f"[{k!r}]", item) for k, item in items if type(k) is str and type(item) not in _ATOMS
+        ]
+    if _has_users_attributes(kind):
+        attributes = _attributes_of(value).items()
+        return [(_selector(value, n), part) for n, part in attributes if type(part) not in _ATOMS]
     return []
+
+
+@lru_cache(maxsize=1024)
+def _has_users_attributes(kind: type) -> bool:
+    if issubclass(kind, nn.Module):
+        home = kind.__module__
+        return not home.startswith("torch.nn.modules.") or home.endswith((".container", ".module"))
+    return kind is SimpleNamespace or _is_users(kind)
 
 
 def _selector(owner: object, name: str) -> str:
@@ -98,8 +117,10 @@ def _selector(owner: object, name: str) -> str:
 
 
 def _attributes_of(value: object) -> dict[str, object]:
-    attributes = inspect.getattr_static(value, "__dict__", None) and vars(value)
-    attributes = dict(attributes) if isinstance(attributes, dict) else {}
+    try:
+        attributes = dict(object.__getattribute__(value, "__dict__"))
+    except AttributeError:
+        return {}
     return as_module_attributes(attributes) if issubclass(type(value), nn.Module) else attributes
 
 
@@ -122,7 +143,7 @@ def nesting_of(value: object) -> tuple[str, ...] | None:
         kinds = set(map(type, level[:_MAX_ITEMS]))
         if all(issubclass(kind, Tensor) for kind in kinds):
             return nesting
-        if kinds not in ({list}, {tuple}):
+        if kinds not in ({list}, {tuple}) or (nesting and len(level) > _MAX_NAMED_ITEMS):
             break
         nesting += (kinds.pop().__name__,)
         level = [item for items in level[:_MAX_ITEMS] for item in items[:_MAX_ITEMS]]  # type: ignore[index]
@@ -139,13 +160,15 @@ def describe_variables(frame: FrameType, in_pass: set[int], stale: set[int]) -> 
     """
     used = _names_in(frame.f_code)
     values: dict[str, object] = {}
-    for expression, value, owner in named_values(frame):
+    for expression, value, _ in named_values(frame, all_globals=True):
         parts = expression.split(".")
-        is_near = len(parts) <= 2 and _role_of(value) is not Role.OTHER
-        if "[" not in expression and (is_near or used.issuperset(parts)):
+        if used.issuperset(parts):
             values[expression] = value
-            if owner is None or used.issuperset(parts):
-                values |= {f"{expression}.{name}": m for name, m in _methods_of(value, used)}
+            if _has_users_attributes(type(value)):
+                members = [*_attributes_of(value).items(), *_methods_of(value, used)]
+                values |= {f"{expression}.{name}": each for name, each in members if name in used}
+        elif len(parts) <= 2 and "[" not in expression and isinstance(value, tuple(_ROLES)):
+            values[expression] = value  # It may be needed to name the weights of a pass.
 
     variables = {}
     for expression, value in values.items():

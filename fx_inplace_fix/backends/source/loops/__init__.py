@@ -31,7 +31,9 @@ def fix_loop(hazard: Hazard, hazards: Sequence[Hazard], sources: Sources) -> Fix
     """
     loop = hazard.loop
     if loop is None:
-        raise CannotPatch("the write and the backward pass are not both in your own training loop")
+        raise CannotPatch(
+            "the loop could not be followed: it is not your own code, or its graph is too deep"
+        )
     if hazard.cause in (Cause.CARRIED_GRAPH, Cause.SECOND_BACKWARD):
         remedies = {carrier.remedy for carrier in loop.carriers}
         if not remedies:
