@@ -109,7 +109,7 @@ EDITS = [
     (
         "values, order = self.a(x).sort()\norder.zero_()\nreturn values",
         "order.zero_()",
-        "order.clone().zero_()",
+        "order = order.clone()\n        order.zero_()",
     ),
 ]
 
@@ -206,8 +206,11 @@ def test_a_model_without_source_gets_its_report_and_a_plain_statement():
 
 def test_what_cannot_be_patched_is_listed_with_the_reason(tmp_path):
     path = tmp_path / "model.py"
-    path.write_text(source_with("h = self.a(x)\nfor row in h:\n    row *= 2\nreturn h"))
-    assert "model.py:19: iterating gives pieces" in analyze(load(path), batch()).patch()
+    path.write_text(source_with("h = self.a(x)\nself.a.weight.detach().mul_(2)\nreturn h"))
+    assert (
+        "model.py:18: no edit is provably right"
+        in analyze(load(path), batch().requires_grad_()).patch()
+    )
 
 
 def changes_for(path):

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 import networkx as nx
 
-from ..effects.facts import Alias
-from ..ir.trace import OpRecord, Origin, Trace, Value
+from ..ir.trace import Alias, OpRecord, Origin, Trace, Value
 
 _SLICES = frozenset({"__getitem__", "narrow", "select", "diagonal"})
 _REACH_OUTSIDE = frozenset({"as_strided", "as_strided_", "resize_", "resize_as_"})
@@ -30,35 +29,55 @@ class Memory:
 
     @property
     def is_local(self) -> bool:
+        """Whether the traced code made it, so that no earlier code can hold it."""
         return self.origins == {Origin.LOCAL}
 
 
 class Dataflow:
+    """Which values of a trace share memory, when each is last read, and what backward reaches.
+
+    `graph` has an edge from each operand to its op, from each op to its results, and from each
+    value to its views.
+    """
+
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.graph: nx.DiGraph[Value | OpRecord] = nx.DiGraph()
-        aliases: nx.Graph[Value] = nx.Graph()
         self.last_read: dict[Value, float] = {}
+        self._pieces: dict[Value, Value] = {}  # The output of a split that each view lies in.
         for op in trace.ops:
             self._add(op)
         values = [node for node in self.graph if isinstance(node, Value)] + trace.outputs
-        aliases.add_nodes_from(values)
-        for value in values:
-            aliases.add_edges_from((source, value) for source in value.sources)
-        self.graph.add_edges_from(
-            ((source, value) for value in values for source in value.sources), reason="alias"
-        )
+        views = [(source, value) for value in values for source in value.sources]
+        self.graph.add_edges_from(views, reason="alias")
         # The rest of an unfinished trace may read anything.
         self.last_read.update(dict.fromkeys(trace.outputs if trace.complete else values, math.inf))
+        self._last_use: dict[Value, float] = {}
+        for value, index in self.last_read.items():
+            self._last_use[value.identity] = max(self.last_use(value), index)
 
+        aliases: nx.Graph[Value] = nx.Graph()
+        aliases.add_nodes_from(values)
+        aliases.add_edges_from(views)
         self.memory: dict[Value, Memory] = {}
         for group in nx.connected_components(aliases):
-            origins = frozenset(value.origin for value in group)
-            ops = {value.op.name for value in group if value.op}
-            tangled = bool(ops & _REACH_OUTSIDE) or any(len(value.sources) > 1 for value in group)
-            memory = Memory(frozenset(group), origins, tangled, bool(ops & _REPEAT))
-            self.memory.update(dict.fromkeys(group, memory))
+            self.memory.update(dict.fromkeys(group, _memory_of(group)))
         self.reached = self._reached_by_backward()
+
+    def last_use(self, value: Value) -> float:
+        """The index of the last op that reads this tensor object, before or after any write."""
+        return self._last_use.get(value.identity, -1)
+
+    def overlap(self, a: Value, b: Value) -> bool:
+        """Whether a write to `b` may show in `a`. It does not between two outputs of one split."""
+        if self.memory.get(a) is not self.memory[b]:
+            return False
+        first, second = self._pieces.get(a.identity), self._pieces.get(b.identity)
+        if not (first and second) or first.op is not second.op or self.memory[b].overlapping:
+            return True
+        # A negative position may name the same piece as a positive one.
+        positions = {first.piece, second.piece}
+        return len(positions) == 1 or any(p is None or p < 0 for p in positions)
 
     def _add(self, op: OpRecord) -> None:
         self.graph.add_node(op)
@@ -67,6 +86,10 @@ class Dataflow:
             self.last_read[value] = op.index
         for value in op.results:
             self.graph.add_edge(op, value, reason="gives")
+            if value.alias is Alias.PIECE:
+                self._pieces[value] = value
+            elif value.sources and value.sources[0].identity in self._pieces:
+                self._pieces[value] = self._pieces[value.sources[0].identity]
 
     def _reached_by_backward(self) -> set[OpRecord]:
         """The ops with a path for gradients to something that outlives the call."""
@@ -81,6 +104,16 @@ class Dataflow:
                 reached.add(op)
                 needed.update(self.memory[value] for value in op.differentiable)
         return reached
+
+
+def _memory_of(group: set[Value]) -> Memory:
+    ops = {value.op.name for value in group if value.op}
+    return Memory(
+        frozenset(group),
+        origins=frozenset(value.origin for value in group),
+        tangled=bool(ops & _REACH_OUTSIDE) or any(len(value.sources) > 1 for value in group),
+        overlapping=bool(ops & _REPEAT),
+    )
 
 
 def is_partial(value: Value) -> bool:

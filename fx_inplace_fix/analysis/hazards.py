@@ -1,94 +1,88 @@
-"""Finds the writes of a trace that break backward."""
+"""Finds the writes of a trace that break backward, or that PyTorch refuses."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 
-from ..effects.facts import Alias
-from ..ir.hazard import REFUSED, Cause, Hazard, Kind
-from ..ir.trace import OpRecord, Origin, Value
+from ..ir.hazard import Cause
+from ..ir.plan import Conflict, Finding, Findings, Refusal, Save
+from ..ir.trace import Alias, OpRecord, Origin, Value
 from .aliases import Dataflow, Memory, is_partial
+from .guesses import Guesses
+from .naming import describe
 
+__all__ = ["describe", "find_hazards"]
 
-@dataclass(frozen=True)
-class Save:
-    op: OpRecord
-    value: Value
-
-    @property
-    def is_result(self) -> bool:
-        return self.value.op is self.op
-
-
-@dataclass(frozen=True)
-class Conflict:
-    """`writer` is the first to write to the memory of a saved tensor."""
-
-    save: Save
-    writer: OpRecord
-    target: Value
-    next_call: bool = False
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """PyTorch refuses `writer`, or the next use of `blocker`, because of what `blocker` is."""
-
-    cause: Cause
-    writer: OpRecord
-    target: Value
-    blocker: Value
-
-
-@dataclass(frozen=True)
-class Findings:
-    conflicts: list[Conflict]
-    refusals: list[Refusal]
-    exposed: list[Save]
-    """Saves that the forward leaves alone, but that code outside it could overwrite."""
-    written: list[Value]
-    """The inputs and state that the forward writes."""
+_FILLS = frozenset({"__setitem__", "copy_", "index_copy_", "index_put_", "scatter_"})
+# Autograd cannot rebase these views after a write, so it refuses one.
+_RESTRICTED = Alias.PIECE, Alias.PASSED
 
 
 def find_hazards(flow: Dataflow) -> Findings:
-    conflicts: list[Conflict] = []
-    pending: dict[Memory, list[Save]] = defaultdict(list)
-    writes: dict[Memory, list[tuple[OpRecord, Value]]] = defaultdict(list)
-
-    def overwrite(op: OpRecord, target: Value, next_call: bool) -> None:
-        saves, kept = pending[flow.memory[target]], []
-        for save in saves:
-            # Autograd checks saved statistics, so only a write that it sees can do harm.
-            if save.value in save.op.statistics and _is_unseen(op, target):
-                kept.append(save)
-            else:
-                conflicts.append(Conflict(save, op, target, next_call))
-        saves[:] = kept
-
+    """Replays the trace's saves and writes, and then its writes to state once more."""
+    saves = _Saves(flow)
     for op in flow.trace.ops:
-        saves = [Save(op, value) for value in op.saves] if op in flow.reached else []
-        for save in saves:
-            if not (save.is_result or op.saves_last):
-                pending[flow.memory[save.value]].append(save)
-        for target in op.writes:
-            writes[flow.memory[target]].append((op, target))
-            overwrite(op, target, next_call=False)
-        for save in saves:
-            if save.is_result or op.saves_last:
-                pending[flow.memory[save.value]].append(save)
+        saves.replay(op)
+    saves.replay_next_call()
+    conflicts, refusals = saves.conflicts, _refusals(flow)
 
-    for memory, found in writes.items():
-        for op, target in found if _is_state(memory, found) else ():
-            overwrite(op, target, next_call=True)
     returned = {flow.memory[value] for value in flow.trace.outputs}
-    outlive = [memory for memory in pending if memory in returned or not memory.is_local]
-    exposed = [s for m in outlive for s in pending[m] if s.value not in s.op.statistics]
-    written = [v for memory in writes for v in memory.values if v.origin is not Origin.LOCAL]
-    return Findings(conflicts, _refusals(flow), exposed, written)
+    exposed = [
+        save
+        for memory, pending in saves.pending.items()
+        if memory in returned or not memory.is_local
+        for save in pending
+        if save.value not in save.op.statistics
+    ]
+    written = [v for memory in saves.writes for v in memory.values if v.origin is not Origin.LOCAL]
+    found: list[Finding] = [*conflicts, *refusals]
+    possible: frozenset[Finding] = frozenset()
+    if found and not flow.trace.shape_specialized:
+        possible = frozenset(filter(Guesses(flow.trace).is_guess, found))
+    return Findings(conflicts, refusals, exposed, written, possible)
+
+
+class _Saves:
+    """The saved tensors that no write has harmed so far, and the conflicts of the others."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.flow = flow
+        self.pending: dict[Memory, list[Save]] = defaultdict(list)
+        self.writes: dict[Memory, list[tuple[OpRecord, Value]]] = defaultdict(list)
+        self.conflicts: list[Conflict] = []
+
+    def replay(self, op: OpRecord) -> None:
+        """An op saves its operands, then writes, and then saves its results."""
+        saves = [Save(op, value) for value in op.saves] if op in self.flow.reached else []
+        self._note([save for save in saves if not (save.is_result or op.saves_last)])
+        for target in op.writes:
+            self.writes[self.flow.memory[target]].append((op, target))
+            self._overwrite(op, target, next_call=False)
+        self._note([save for save in saves if save.is_result or op.saves_last])
+
+    def replay_next_call(self) -> None:
+        for memory, writes in self.writes.items():
+            if _is_state(memory, writes):
+                for op, target in writes:
+                    self._overwrite(op, target, next_call=True)
+
+    def _note(self, saves: list[Save]) -> None:
+        for save in saves:
+            self.pending[self.flow.memory[save.value]].append(save)
+
+    def _overwrite(self, op: OpRecord, target: Value, next_call: bool) -> None:
+        memory, unharmed = self.flow.memory[target], []
+        for save in self.pending[memory]:
+            # Backward never reads saved statistics, so only their version check can fail.
+            if save.value in save.op.statistics and _is_unseen(op, target):
+                unharmed.append(save)
+            else:
+                self.conflicts.append(Conflict(save, op, target, next_call))
+        self.pending[memory] = unharmed
 
 
 def _is_unseen(op: OpRecord, target: Value) -> bool:
+    """Whether the write leaves the version counter alone."""
     return target.hidden or target in op.statistics
 
 
@@ -102,55 +96,55 @@ def _is_state(memory: Memory, writes: list[tuple[OpRecord, Value]]) -> bool:
     )
 
 
-_FILLS = frozenset({"__setitem__", "copy_", "index_copy_", "index_put_", "scatter_"})
+class _Blockers:
+    """For each tensor, the leaves and restricted views that make PyTorch refuse a write to it."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self.inherited: dict[Value, list[Value]] = defaultdict(list)
+        self.last_read: dict[Value, float] = defaultdict(float)  # Of a blocker, or a view of it.
+        for op in flow.trace.ops:
+            for value in op.results:
+                if value.alias in (Alias.ITSELF, Alias.VIEW, *_RESTRICTED):
+                    self.inherited[value] = [b for source in value.sources for b in self.of(source)]
+                if value.alias in _RESTRICTED:
+                    self.inherited[value].append(value)
+                if value.leaf:
+                    self.inherited[value.identity].append(value)
+                read_at = flow.last_read.get(value, -1)
+                for blocker in self.inherited[value.identity]:
+                    self.last_read[blocker] = max(self.last_read[blocker], read_at)
+
+    def of(self, value: Value) -> list[Value]:
+        first = value.identity
+        is_outer_leaf = first.leaf and first.op is None
+        return self.inherited[first] or ([first] if is_outer_leaf else [])
 
 
 def _refusals(flow: Dataflow) -> list[Refusal]:
     refusals: list[Refusal] = []
-    blockers: dict[Value, list[Value]] = defaultdict(list)  # By identity.
-    special: dict[Memory, list[Value]] = defaultdict(list)
-    last_read: dict[Value, float] = defaultdict(float)  # Of a special view, or a view of it.
-
-    def blockers_of(value: Value) -> list[Value]:
-        leaf = [value.identity] if value.identity.leaf and value.identity.op is None else []
-        return blockers[value.identity] or leaf
-
-    for op in flow.trace.ops:
-        for value in op.results:
-            if value.alias in (Alias.ITSELF, Alias.VIEW, Alias.PIECE, Alias.PASSED):
-                blockers[value] = [b for source in value.sources for b in blockers_of(source)]
-            if value.alias in (Alias.PIECE, Alias.PASSED):
-                blockers[value].append(value)
-            if value.leaf:
-                blockers[value.identity] = [*blockers[value.identity], value]
-            for blocker in blockers[value.identity]:
-                last_read[blocker] = max(last_read[blocker], flow.last_read.get(value, -1))
+    blockers = _Blockers(flow)
+    restricted: dict[Memory, list[Value]] = defaultdict(list)
     for op in flow.trace.ops:
         for target in op.writes:
             if _is_unseen(op, target):
                 continue
-            own = [b for b in blockers_of(target) if _position(b) < op.index]
+            own = []
             if op.records_writes and (op.differentiable or target.requires_grad):
+                own = [b for b in blockers.of(target) if b.op is None or b.op.index < op.index]
                 refusals += [Refusal(_cause(blocker), op, target, blocker) for blocker in own]
                 if op.hooked and target not in op.fixed:
                     refusals.append(Refusal(Cause.PASSED_THROUGH, op, target, target))
                 if op.out is not None:
                     refusals.append(Refusal(Cause.OUT_ARGUMENT, op, target, target))
-            else:
-                own = []
-            # Any other special view of this memory goes stale, and is refused at its next use.
-            views = special[flow.memory[target]]
-            stale = [v for v in views if last_read[v] > op.index and v.requires_grad]
+            # Any other restricted view of this memory goes stale, and is refused at its next use.
+            views = restricted[flow.memory[target]]
+            stale = [v for v in views if blockers.last_read[v] > op.index and v.requires_grad]
             refusals += [Refusal(_cause(v), op, target, v) for v in stale if v not in own]
             views[:] = [view for view in stale if view in own]
         for value in op.results:
-            if value.alias in (Alias.PIECE, Alias.PASSED):
-                special[flow.memory[value]].append(value)
+            if value.alias in _RESTRICTED:
+                restricted[flow.memory[value]].append(value)
     return refusals
-
-
-def _position(value: Value) -> int:
-    return -1 if value.op is None else value.op.index
 
 
 def _cause(blocker: Value) -> Cause:
@@ -159,41 +153,3 @@ def _cause(blocker: Value) -> Cause:
     if blocker.alias is Alias.PASSED:
         return Cause.PASSED_THROUGH
     return Cause.PARAMETER if blocker.origin is Origin.PARAMETER else Cause.LEAF
-
-
-def describe(findings: Findings) -> dict[Conflict | Refusal, Hazard]:
-    """The findings as users see them, in the order of their writes."""
-    first: dict[object, Refusal] = {}
-    for refusal in findings.refusals:
-        is_own = refusal.writer.hooked or refusal.cause is Cause.OUT_ARGUMENT
-        first.setdefault((refusal.writer if is_own else refusal.blocker, refusal.cause), refusal)
-    by_write = {(r.writer, r.cause): r for r in reversed(first.values())}
-    hazards: dict[Conflict | Refusal, Hazard] = {}
-    for refusal in by_write.values():
-        writer = refusal.writer
-        kind, name = REFUSED[refusal.cause], refusal.blocker.name
-        hazards[refusal] = Hazard(kind, refusal.cause, name, writer.name, writer.write_place)
-    undecided = {r.writer for r in findings.refusals if r.cause is Cause.PARAMETER}
-    for conflict in (c for c in findings.conflicts if c.writer not in undecided):
-        hazards[conflict] = _describe_conflict(conflict)
-    return dict(sorted(hazards.items(), key=lambda item: item[0].writer.index))
-
-
-def _describe_conflict(conflict: Conflict) -> Hazard:
-    saver, writer, target = conflict.save.op, conflict.writer, conflict.target
-    if target in writer.statistics:
-        kind, cause = Kind.UNSEEN_WRITE, Cause.RUNNING_STATISTICS
-    elif target.hidden:
-        kind, cause = Kind.UNSEEN_WRITE, Cause.DATA_WRITE
-    elif conflict.next_call:
-        kind, cause = Kind.NEXT_CALL, Cause.STATE_UPDATE
-    else:
-        kind, cause = Kind.OVERWRITTEN, Cause.INPLACE_OP
-    named = conflict.save.value
-    while named.sources and named.op is not None and named.alias is not Alias.SAME:
-        named = named.sources[0]
-    if conflict.save.is_result and named.origin is Origin.LOCAL and saver.node.op == "call_module":
-        name = f"output of {saver.node.target}"
-    else:
-        name = named.name
-    return Hazard(kind, cause, name, writer.name, writer.write_place, saver.name, saver.place)

@@ -1,27 +1,50 @@
-"""Finds the `nn.ReLU(inplace=True)` that made a layer."""
+"""Finds the `nn.ReLU(inplace=True)` that made a layer.
+
+Of the calls of the layer's class, it keeps those whose result can reach the attribute that holds
+the layer, and whose arguments and neighbours in a `Sequential` agree with the real ones.
+"""
 
 from __future__ import annotations
 
 import ast
 import inspect
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from itertools import islice, takewhile
+from types import FunctionType
+from typing import NamedTuple
 
 from torch import nn
 
+from ...ir.hazard import Hazard
 from ...ir.site import is_model_code
-from .source import CannotPatch, Source, Sources
-from .syntax import called_name
+from .fixes import CannotPatch
+from .source import Source, Sources
+from .static.callers import Callers
+from .static.layers import inplace_flag
+from .static.project import Project
+from .static.sequences import neighbours
+from .static.trees import called_name
 
-Site = tuple[Source, Any]  # A node of a file's syntax tree.
+_MOST_NEIGHBOURS = 8  # On each side. That tells layers apart, and keeps a long list linear.
+
+
+class Constructor(NamedTuple):
+    """A call that makes an in-place layer."""
+
+    source: Source
+    call: ast.Call
+    flag: ast.expr
+    """Its argument for `inplace`."""
 
 
 class Constructors:
-    def __init__(self, models: list[nn.Module], sources: Sources, built_in: str | None) -> None:
-        self.sources, self.built_in = sources, built_in
+    """The constructors of the layers of some models."""
+
+    def __init__(self, models: Iterable[nn.Module], callers: Callers) -> None:
+        self.callers, self.project = callers, callers.project
         self.parents = {
             id(child): (parent, name)
             for model in dict.fromkeys(models)
@@ -29,91 +52,149 @@ class Constructors:
             for name, child in parent.named_children()
         }
         # Thousands of layers may come from one line, so each search of the source is made once.
-        self.flag_of = cache(self._flag_of)
-        self.listed_in = cache(self._listed_in)
-        self.assigned_in: Callable[[type], dict[str, list[Site]]] = cache(self._assigned_in)
-        self.classes_of: Callable[[type], list[Site]] = cache(self._classes_of)
-        self.calls_in = cache(_calls_in)
-        self.uses_flags = cache(_uses_flags)
+        self.of = cache(self._of)
+        self._candidates = cache(self._find_candidates)
+        self._siblings = cache(_siblings)
 
-    def _flag_of(self, layer: nn.Module) -> tuple[Source, ast.expr] | None:
-        """The `True` that makes `layer` work in place, if exactly one call can have made it."""
-        flags = [(s, flag) for s, call in self._sites(layer) if (flag := _flag(call, layer))]
-        return flags[0] if len(flags) == 1 and not self.uses_flags(flags[0][0]) else None
+    def _of(self, layer: nn.Module) -> list[Constructor]:
+        """The calls that may have made `layer`, such as those in two branches of one `if`."""
+        owners: list[type] = []
+        kind: type = type(layer)
+        attribute, child = "", layer
+        while id(child) in self.parents:
+            child, name = self.parents[id(child)]
+            attribute = attribute if owners else name
+            if owners or not type(child).__module__.startswith("torch."):
+                owners.append(type(child))
+        found, is_owned = self._candidates(kind, tuple(owners), attribute if owners else "")
+        found = [each for each in found if _has_arguments_of(each.call, layer)]
+        parent = self.parents.get(id(layer), (None, ""))[0]
+        if isinstance(parent, nn.Sequential | nn.ModuleList):
+            layers, positions = self._siblings(parent)
+            position = positions[id(layer)]
+            found = [each for each in found if _has_neighbours(each, layers, position)]
+            found = [each for each in found if _is_listed_at(each, layers, position)] or found
+        return found if is_owned or len(found) == 1 else []
 
-    def _sites(self, module: nn.Module) -> list[Site]:
-        if id(module) not in self.parents:
-            return self._calls_like(module)
-        parent, name = self.parents[id(module)]
-        if type(parent) is nn.Sequential:
-            sites = self.listed_in(parent)[id(module)]
-        else:
-            sites = self.assigned_in(type(parent))[f"self.{name}"]
-        kind = type(module).__name__
-        return [site for site in sites if called_name(site[1]) == kind] or self._calls_like(module)
+    def _find_candidates(
+        self, kind: type, owners: tuple[type, ...], attribute: str
+    ) -> tuple[list[Constructor], bool]:
+        """The calls of `kind`, and whether they are known to reach the first owner's attribute."""
+        found = [
+            Constructor(source, call, flag)
+            for source in self._files_of(owners)
+            for call in self._calls_in(source, kind.__name__)
+            if (flag := inplace_flag(call, kind))
+        ]
+        classes = [cls.__name__ for cls in owners[0].__mro__] if owners else []
+        wanted = {(cls, attribute) for cls in (*classes, "")}
+        unnamed = {(cls, "") for cls in classes}  # As by `self.add_module(name, layer)`.
+        homes = {each: self.callers.of_value(each.source, each.call).homes for each in found}
+        for places in wanted, unnamed:
+            if owned := [each for each in found if homes[each] & places]:
+                return owned, True
+        return [each for each in found if not homes[each]], False
 
-    def _listed_in(self, sequence: nn.Sequential) -> dict[int, list[Site]]:
-        """For each layer, its first argument in the calls that may have made `sequence`."""
-        calls = [(source, call) for source, call in self._sites(sequence) if _lists(call, sequence)]
-        return {
-            id(layer): [(source, call.args[position]) for source, call in calls]
-            for position, layer in reversed(list(enumerate(sequence)))
-        }
+    def _calls_in(self, source: Source, name: str) -> list[ast.Call]:
+        names = self.project.names(source)
+        uses = [*names.variables.get(name, ()), *names.attributes.get(name, ())]
+        calls = (source.parents[use] for use in uses)
+        return [c for c in calls if isinstance(c, ast.Call) and called_name(c) == name]
 
-    def _assigned_in(self, cls: type) -> dict[str, list[Site]]:
-        values = defaultdict(list)
-        for source, scope in self.classes_of(cls):
-            for node in ast.walk(scope):
-                if isinstance(node, ast.Assign):
-                    values[ast.unparse(node.targets[-1])].append((source, node.value))
-        return values
-
-    def _calls_like(self, module: nn.Module) -> list[Site]:
-        """Every call of this class in the file of the nearest owner that has source."""
-        owner = module
-        files: list[Source] = []
-        while not files and id(owner) in self.parents:
-            owner = self.parents[id(owner)][0]
-            files = [source for source, _ in self.classes_of(type(owner))]
-        if not files and self.built_in:
+    def _files_of(self, owners: tuple[type, ...]) -> list[Source]:
+        """The files of the owners' classes, of the functions they import, and of the traces."""
+        files = []
+        for cls in (base for owner in owners for base in owner.__mro__):
+            init = inspect.unwrap(vars(cls).get("__init__", object))
+            if isinstance(init, FunctionType) and is_model_code(init.__code__.co_filename):
+                helpers = (f for f in init.__globals__.values() if isinstance(f, FunctionType))
+                files += [function.__code__.co_filename for function in (init, *helpers)]
+        sources = []
+        for file in filter(is_model_code, dict.fromkeys([*files, *self.project.traced_files])):
             with suppress(CannotPatch):
-                files = [self.sources[self.built_in]]
-        kind = type(module).__name__
-        return [site for source in dict.fromkeys(files) for site in self.calls_in(source, kind)]
+                sources.append(self.project.sources[file])
+        return list(dict.fromkeys(sources))
 
-    def _classes_of(self, kind: type) -> list[Site]:
+
+def with_layer_places(
+    hazards: Iterable[Hazard], models: Sequence[nn.Module], files: Sequence[str] = ()
+) -> list[Hazard]:
+    """`hazards`, each with the line that made its `layer`, where exactly one line can have.
+
+    `files` may hold that line besides those of the models' own classes.
+    """
+    hazards = list(hazards)
+    if not any(hazard.layer for hazard in hazards):
+        return hazards
+    places = [hazard.written_at for hazard in hazards if hazard.layer]
+    files = [*files, *(place.file for place in places if place)]
+    constructors = Constructors(models, Callers(Project(Sources(), files)))
+
+    def with_place(hazard: Hazard) -> Hazard:
+        if hazard.layer is None:
+            return hazard
         found = []
-        for cls in kind.__mro__:
-            code = getattr(inspect.unwrap(vars(cls).get("__init__", object)), "__code__", None)
-            if code is not None and is_model_code(code.co_filename):
-                with suppress(CannotPatch):
-                    source = self.sources[code.co_filename]
-                    classes = (n for n in ast.walk(source.tree) if isinstance(n, ast.ClassDef))
-                    spans = ((n, range(n.lineno, (n.end_lineno or 0) + 1)) for n in classes)
-                    found += [(source, n) for n, span in spans if code.co_firstlineno in span][-1:]
-        return found
+        for model in models:
+            with suppress(AttributeError):  # The path is that of another model.
+                layer = model.get_submodule(hazard.layer.path)
+                found += constructors.of(layer) if getattr(layer, "inplace", False) else []
+        if len(set(found)) != 1:
+            return hazard
+        made_at = found[0].source.place_of(found[0].call)
+        return replace(hazard, layer=replace(hazard.layer, made_at=made_at))
+
+    return [with_place(hazard) for hazard in hazards]
 
 
-def _calls_in(source: Source, name: str) -> list[Site]:
-    return [(source, node) for node in ast.walk(source.tree) if called_name(node) == name]
+def _siblings(container: Iterable[nn.Module]) -> tuple[list[nn.Module], dict[int, int]]:
+    """The layers of a container, and the first position of each."""
+    layers = list(container)
+    return layers, {id(layer): position for position, layer in reversed(list(enumerate(layers)))}
 
 
-def _uses_flags(source: Source) -> bool:
-    """Whether the file reads or sets some layer's `inplace` after that layer is made."""
-    uses = (n for n in ast.walk(source.tree) if isinstance(n, ast.Attribute))
-    return any(use.attr == "inplace" and ast.unparse(use.value) != "self" for use in uses)
+def _has_neighbours(made: Constructor, layers: list[nn.Module], position: int) -> bool:
+    for step in -1, 1:
+        written = neighbours(made.source, made.call, before=step < 0)
+        adjacent = takewhile(lambda pair: pair[1], islice(written, _MOST_NEIGHBOURS))
+        for distance, (expression, _) in enumerate(adjacent, 1):
+            index = position + step * distance
+            if not (0 <= index < len(layers) and _may_make(expression, layers[index])):
+                return False
+    return True
 
 
-def _lists(call: ast.Call, sequence: nn.Sequential) -> bool:
-    """Whether the call's arguments can be the layers of `sequence`, one for one."""
-    if len(call.args) != len(sequence) or any(isinstance(arg, ast.Starred) for arg in call.args):
-        return False
-    named = ((called_name(arg), layer) for arg, layer in zip(call.args, sequence))
-    return all(name == type(layer).__name__ for name, layer in named if hasattr(nn, name))
+def _is_listed_at(made: Constructor, layers: list[nn.Module], position: int) -> bool:
+    """Whether the call has this very position among the arguments of a whole `Sequential(...)`."""
+    holder = made.source.parents[made.call]
+    listed = getattr(holder, "args", None) or getattr(holder, "elts", ())
+    return len(listed) == len(layers) and listed[position] is made.call
 
 
-def _flag(call: ast.Call, layer: nn.Module) -> Any:
-    names = inspect.signature(type(layer)).parameters
-    given = dict(zip(names, call.args)) | {k.arg: k.value for k in call.keywords}
-    flag = given.get("inplace")
-    return None if isinstance(flag, ast.Constant) and not flag.value else flag
+def _may_make(expression: ast.expr, layer: nn.Module) -> bool:
+    name = called_name(expression)
+    if not (isinstance(expression, ast.Call) and inspect.isclass(getattr(nn, name, None))):
+        return True
+    # A lazy layer becomes a plain one, and a parametrized one a subclass.
+    kinds = {cls.__name__ for cls in type(layer).__mro__}
+    return bool({name, name.removeprefix("Lazy")} & kinds) and _has_arguments_of(expression, layer)
+
+
+def _has_arguments_of(call: ast.Call, layer: nn.Module) -> bool:
+    """Whether the numbers that `call` spells out are those that `layer` keeps."""
+    if called_name(call) != type(layer).__name__:
+        return True
+    kind: type = type(layer)
+    given = dict(zip(_parameters_of(kind), call.args))
+    given |= {keyword.arg: keyword.value for keyword in call.keywords if keyword.arg}
+    for name, argument in given.items():
+        kept = vars(layer).get(name)
+        is_number = isinstance(argument, ast.Constant) and type(kept) in (int, float)
+        # A schedule may have changed a dropout rate since.
+        if is_number and name != "p" and kept != argument.value:  # type: ignore[attr-defined]
+            return False
+    return True
+
+
+@cache
+def _parameters_of(kind: type) -> list[str]:
+    return list(inspect.signature(kind).parameters)

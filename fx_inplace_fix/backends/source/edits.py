@@ -1,14 +1,12 @@
-"""Turns one planned repair into edits."""
+"""Turns one planned repair into the edits that make it."""
 
 from __future__ import annotations
 
 import ast
-from contextlib import suppress
-from itertools import accumulate
-from typing import Any
 
 from ...ir.plan import (
     ComputeThenCopy,
+    CopyBeforeWrite,
     CopyOperand,
     CopyResult,
     OutOfPlace,
@@ -16,15 +14,19 @@ from ...ir.plan import (
     SeparateViews,
     WriteViaCopy,
 )
-from ...ir.trace import OpRecord
+from ...ir.site import Place
 from . import syntax
-from .copies import copy_operand, copy_result
+from .copies import copy_operand, copy_result, write_via_copy
+from .fixes import CannotPatch, Edit
 from .lines import Lines
 from .out_of_place import out_of_place
-from .source import CannotPatch, Edit
+from .pieces import separate_views
+from .proposals import Proposal, propose
+from .rebinding import copy_before
 
 
-def edits_for(lines: Lines, repair: Repair) -> list[Edit]:
+def proposal_for(lines: Lines, repair: Repair) -> Proposal:
+    """Raises `CannotPatch` if the source has no place for `repair`."""
     match repair:
         case OutOfPlace(op, _):
             return out_of_place(lines, op)
@@ -32,50 +34,31 @@ def edits_for(lines: Lines, repair: Repair) -> list[Edit]:
             return copy_operand(lines, op, value)
         case CopyResult(value):
             return copy_result(lines, value)
+        case CopyBeforeWrite(op, target, after):
+            return copy_before(lines, op, target, after)
         case WriteViaCopy(op, _):
-            return copy_result(lines, op.results[0])
+            return write_via_copy(lines, op)
         case SeparateViews(op):
-            return _separate_views(lines, op)
+            return separate_views(lines, op)
         case ComputeThenCopy(op):
-            return _compute_then_copy(lines, op)
+            return lines.once(_compute_then_copy, op.place)
 
 
-def _separate_views(lines: Lines, op: OpRecord) -> list[Edit]:
-    if op.place and op.place.inside and op.place.inside.function == "__iter__":
-        raise CannotPatch("iterating gives pieces that refuse writes: index with `range(len(...))`")
-    source, node = lines.sources.at(op.place)
-    if isinstance(node, ast.Call) and syntax.is_own_call(op, node):
-        given = [a for a in syntax.arguments_of(op, node).values() if isinstance(a, ast.expr)]
-        if op.name == "unbind" and isinstance(given[0], ast.Name):
-            name, dim = given[0].id, source.segment(given[1]) if given[1:] else "0"
-            i = "i" if "i" not in (name, dim) else "index"
-            text = f"tuple({name}.select({dim}, {i}) for {i} in range({name}.size({dim})))"
-            return [source.replace(node, text)]
-        sizes = node.args[op.node.op != "call_method" :][:1]
-        if op.name == "split" and sizes:
-            with suppress(ValueError, TypeError):
-                ends = list(accumulate(ast.literal_eval(sizes[0])))[:-1]
-                return [
-                    syntax.renamed(source, node, "tensor_split"),
-                    source.replace(sizes[0], str(ends)),
-                ]
-    raise CannotPatch(
-        "the pieces need `narrow` or `select`, with sizes that the source does not give"
-    )
-
-
-def _compute_then_copy(lines: Lines, op: OpRecord) -> list[Edit]:
-    source, node = lines.sources.at(op.place)
-    if not (isinstance(node, ast.Call) and syntax.is_own_call(op, node)):
+def _compute_then_copy(lines: Lines, place: Place | None) -> Proposal:
+    """`y.copy_(torch.exp(x))` for `torch.exp(x, out=y)`."""
+    source, node = lines.sources.at(place)
+    ops = lines.at_place[place]
+    if not (isinstance(node, ast.Call) and syntax.is_own_call(ops[0], node)):
         raise CannotPatch(syntax.INSIDE_TORCH)
-    ordered = sorted([*node.args, *node.keywords], key=source.start)
-    out: Any = ordered[-1]
-    if (
-        getattr(out, "arg", None) != "out"
-        or not lines.analysis_of[op].shape_specialized
-        or op.resizes_out
-    ):
+    arguments: list[ast.expr | ast.keyword] = [*node.args, *node.keywords]
+    out = max(arguments, key=source.start)
+    if not (isinstance(out, ast.keyword) and out.arg == "out"):
+        raise CannotPatch("`out=` is not the call's last argument")
+    if any(op.out is None for op in ops) or lines.program.kinds_of(source, out.value):
+        raise CannotPatch("`out=` does not always get a tensor")
+    if any(op.resizes_out or not lines.trace_of[op].trace.shape_specialized for op in ops):
         raise CannotPatch("`out=` may be resized here, which `copy_` would not do")
     before = source.text[: source.start(out)].rstrip()
     removal = Edit(source.file, len(before) - before.endswith(","), source.end(out), "")
-    return [*source.around(node, f"{source.segment(out.value)}.copy_(", ")"), removal]
+    edits = [*source.around(node, f"{source.segment(out.value)}.copy_(", ")"), removal]
+    return propose(f"Compute the result, then copy it into {syntax.quoted(out.value)}.", edits)

@@ -44,15 +44,18 @@ class Outcome:
     saved_at: Place | None
     fix: Fix | None = None
     reason: str = ""
+    is_needed: bool = True
+    """False for a hazard that is only possible. It gets no edit, and holds no other edit up."""
 
     def is_at_write_of(self, hazard: Hazard) -> bool:
-        return _line(self.written_at) == _line(hazard.written_at)
+        return line_of(self.written_at) == line_of(hazard.written_at)
 
     def is_at_save_of(self, hazard: Hazard) -> bool:
-        return _line(self.saved_at) == _line(hazard.saved_at)
+        return line_of(self.saved_at) == line_of(hazard.saved_at)
 
 
-def _line(place: Place | None) -> tuple[str, int] | None:
+def line_of(place: Place | None) -> tuple[str, int] | None:
+    """Hazards and findings are matched by line: a run and a trace may differ in their columns."""
     return (place.file, place.line) if place else None
 
 

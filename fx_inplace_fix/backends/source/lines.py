@@ -2,71 +2,92 @@
 
 from __future__ import annotations
 
+import ast
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
-from ...analysis.aliases import is_partial
-from ...analysis.planner import Finding
-from ...compat.liveness import is_read_later
-from ...ir.trace import OpRecord, Variable
-from ...pipeline import Analysis
+from ...ir.site import Instruction, Owner, Place, owner_of, place_at
+from ...ir.trace import OpRecord
+from ...pipeline import PlannedTrace
 from .constructors import Constructors
-from .source import CannotPatch, Sources
+from .fixes import CannotPatch
+from .source import Source, Sources
+from .static.program import Program
+from .static.project import Project
+
+T = TypeVar("T")
+
+
+class Frame(NamedTuple):
+    """One frame of an op's stack."""
+
+    op: OpRecord
+    depth: int
 
 
 class Lines:
-    def __init__(
-        self, analyses: Sequence[Analysis], sources: Sources, built_in: str | None
-    ) -> None:
-        self.analyses, self.sources = analyses, sources
-        self.constructors = Constructors(
-            [analysis.model for analysis in analyses], self.sources, built_in
-        )
-        self.analysis_of = {op: a for a in analyses for op in a.trace.ops}
-        self.at_place: dict[object, list[OpRecord]] = defaultdict(list)
-        for op in self.analysis_of:
-            self.at_place[op.place].append(op)
-        self.findings_of: dict[OpRecord, list[Finding]] = defaultdict(list)
-        for analysis in analyses:
-            found: list[Finding] = [*analysis.findings.conflicts, *analysis.findings.refusals]
-            for finding in found:
-                self.findings_of[finding.writer].append(finding)
-        self.outcomes: dict[tuple[Any, ...], Any] = {}
+    """What all the traces of a report, and the user's files, show about each line."""
 
-    def once(self, work: Callable[..., Any], *key: Any) -> Any:
-        """What `work` gives or raises, worked out once for all the calls of a line."""
-        if (work, *key) not in self.outcomes:
+    def __init__(
+        self, traces: Sequence[PlannedTrace], sources: Sources, built_in: str | None
+    ) -> None:
+        self.traces, self.sources = traces, sources
+        self.trace_of = {op: planned for planned in traces for op in planned.trace.ops}
+        self.at_place: dict[Place | None, list[OpRecord]] = defaultdict(list)
+        self._frames: dict[tuple[int, int], list[Frame]] = defaultdict(list)
+        self._instructions: dict[tuple[int, int], Instruction] = {}
+        for op in self.trace_of:
+            self.at_place[op.place].append(op)
+            for depth, (code, offset) in enumerate(op.stack):
+                # Code objects from different files can compare equal, so they go by id.
+                self._frames[id(code), offset].append(Frame(op, depth))
+                self._instructions[id(code), offset] = code, offset
+        files = [code.co_filename for code, _ in self._instructions.values()]
+        files = [f for f in dict.fromkeys([*files, built_in]) if f and owner_of(f) is Owner.USER]  # type: ignore[list-item]
+        self.program = Program(Project(sources, files), self.has_run)
+        models = [model for planned in traces for model in planned.trace.models]
+        self.constructors = Constructors(models, self.program.callers)
+        self._outcomes: dict[tuple[Hashable, ...], object] = {}
+
+    def once(self, work: Callable[..., T], *key: Hashable) -> T:
+        """What `work(self, *key)` gives or raises, worked out once for all the calls of a line."""
+        if (work, *key) not in self._outcomes:
             try:
-                self.outcomes[work, *key] = work(self, *key)
+                self._outcomes[work, *key] = work(self, *key)
             except CannotPatch as reason:
-                self.outcomes[work, *key] = reason
-        outcome = self.outcomes[work, *key]
+                self._outcomes[work, *key] = reason
+        outcome = self._outcomes[work, *key]
         if isinstance(outcome, CannotPatch):
             raise CannotPatch(*outcome.args)
-        return outcome
+        return outcome  # type: ignore[return-value]
 
-    def holders(self, op: OpRecord) -> list[Variable] | None:
-        """The variables through which later code may see the write. None if anything else may."""
-        analysis = self.analysis_of[op]
-        if op not in analysis.plan.movable:
-            return None
-        target, flow = op.writes[0], analysis.flow
-        if is_partial(target) and any(
-            flow.memory[v] is flow.memory[target] for v in flow.trace.outputs
-        ):
-            return None  # The caller would get other strides.
-        holders = [
-            variable
-            for variable in op.variables
-            if (
-                variable.values is None
-                or any(analysis.plan.overlap(v, target) for v in variable.values)
-            )
-            and (
-                variable.instruction is None or is_read_later(*variable.instruction, variable.name)
-            )
-        ]
-        # An old name may also wait on Python's stack, as the first `x` of `x + f(x)` does.
-        is_read = flow.last_read[target] > op.index
-        return None if is_read and not holders else holders
+    def node_of(self, op: OpRecord, depth: int) -> tuple[Source, ast.AST]:
+        """The expression that is running in one frame of the stack of `op`."""
+        return self.sources.at(place_at(*op.stack[depth]))
+
+    def has_run(self, source: Source, node: ast.AST) -> bool:
+        """Whether some traced op ran at `node`, or in the call that it makes."""
+        return node in self._frames_at
+
+    def frames_in(self, node: ast.AST) -> list[Frame]:
+        """The ops that ran anywhere inside `node`, each with the frame that was there."""
+        return [frame for part in ast.walk(node) for frame in self._frames_at.get(part, ())]
+
+    def count_calls(self, place: Place | None) -> int:
+        """How often the expression at `place` ran. A container's call runs many ops."""
+        return self.once(_count_calls, place)
+
+    @cached_property
+    def _frames_at(self) -> dict[ast.AST, list[Frame]]:
+        found: dict[ast.AST, list[Frame]] = defaultdict(list)
+        for key, instruction in self._instructions.items():
+            with suppress(CannotPatch):
+                found[self.sources.at(place_at(*instruction))[1]] += self._frames[key]
+        return found
+
+
+def _count_calls(lines: Lines, place: Place | None) -> int:
+    return len({id(op.passage or op) for op in lines.at_place[place]})

@@ -1,136 +1,191 @@
-"""Edits that take a write out of place: `x = x + y`, `.div(n)`, `inplace=False`."""
+"""Edits that take a write out of place: `x = x + y`, `.div(n)`, `inplace=False`.
+
+Each is made only where all of these hold, on every path and for every caller:
+
+1. No other name for the tensor, and no view of it, is read afterwards (see `visibility`).
+2. The new tensor has the old one's dtype and strides (see `layouts`).
+3. The line only ever gets tensors, or numbers: `a += b` also changes a list for all its holders.
+"""
 
 from __future__ import annotations
 
 import ast
-from typing import Any
+from bisect import bisect_right
+from collections import defaultdict
+from functools import partial
 
-from ...analysis.hazards import Conflict
-from ...ir.hazard import Cause
+from ...analysis.aliases import Memory
+from ...ir.site import Place
 from ...ir.trace import OpRecord
-from ...pipeline import Analysis
+from ...pipeline import PlannedTrace
 from . import syntax
-from .branches import may_be_shared
+from .fixes import CannotPatch, Edit
+from .flags import has_option, turn_flag_off
+from .layouts import check_may_be_dense, has_plain_twin
 from .lines import Lines
-from .source import CannotPatch, Edit, Source
-
-_CASTS = frozenset({"to", "type", "double", "half", "bfloat16", "float", "long", "int"})
-
-
-def out_of_place(lines: Lines, op: OpRecord) -> list[Edit]:
-    if syntax.is_layer(op):
-        flag = lines.constructors.flag_of(op.callee)
-        if flag and lines.once(_all_may_leave_place, flag, type(op.callee)):
-            return [flag[0].replace(flag[1], "False")]
-        if op.passage is not None or op.hooked:
-            raise CannotPatch(
-                "another use of this layer needs its write"
-                if flag
-                else "the line that makes this layer was not found"
-            )
-    return lines.once(_line_out_of_place, op.place)
+from .proposals import Proposal, first_of, propose
+from .rebinding import copy_before
+from .source import Source
+from .static.tokens import Mark
+from .static.trees import called_name, names_in
+from .visibility import doubt_about_type, doubt_about_writes
 
 
-def _all_may_leave_place(lines: Lines, flag: Any, kind: type) -> bool:
-    writers = (s for s in lines.analysis_of if type(s.callee) is kind and s.writes)
-    return all(
-        lines.holders(op) == []
-        for op in writers
-        if lines.constructors.flag_of(op.callee) in (flag, None)
-    )
+def out_of_place(lines: Lines, op: OpRecord) -> Proposal:
+    """The plainest edit that is right, in the order in which a maintainer would think of them."""
+    on_a_copy = partial(lines.once, _write_to_a_copy, op.place)
+    rebind = partial(_rebind, lines, op)
+    if not op.is_layer:
+        return first_of(partial(lines.once, _twin, op.place), on_a_copy, rebind)
+    flag = partial(turn_flag_off, lines, op)
+    if op.hooked:  # Its hooks hand it a view of whatever it gets.
+        return flag()
+    # A layer that has an option keeps it, if the call can change instead.
+    ways = [on_a_copy, rebind, flag] if has_option(lines, op) else [flag, on_a_copy, rebind]
+    return first_of(*ways)
 
 
-def _line_out_of_place(lines: Lines, place: Any) -> list[Edit]:
-    source, node = lines.sources.at(place)
+def _writes_at(lines: Lines, place: Place | None) -> tuple[list[OpRecord], ast.expr]:
+    """The writes of one expression, and the expression for what they write."""
+    node = lines.sources.at(place)[1]
     ops = [op for op in lines.at_place[place] if op.writes]
-    op = ops[0]
-    if not all(syntax.is_own_call(s, node) and s.name == op.name for s in ops):
-        raise CannotPatch("the line serves different ops")
-    pairs = syntax.operands_by_expression(op, node)
-    target = next((expression for expression, value in pairs if value in op.writes), None)
-    name = getattr(target, "id", None)
-    holders = [lines.holders(s) for s in ops]
-    if target is None or None in holders or (name and may_be_shared(source, node, name)):
-        raise CannotPatch("other code reads the written tensor afterwards")
-    if isinstance(node, ast.AugAssign) and name and _serves_other_types(lines, place, node, name):
-        raise CannotPatch("the line may also change a list or an array")
-    has_twin = all(_has_plain_twin(lines, s) for s in ops) and not syntax.is_layer(op)
-    statement = node if isinstance(node, ast.stmt) else source.parents[node]
-    if not any(holders):  # Code goes on with the op's result alone.
-        if has_twin:
-            return _without_write(source, node, op)
-        if isinstance(node, ast.Call):
-            return syntax.cloned(source, target)
-    elif not all(_is_only(name, found) for found in holders):
-        raise CannotPatch("other code reads the written tensor afterwards")
-    elif has_twin and isinstance(statement, ast.Expr):
-        return [*source.around(statement, f"{name} = ", ""), *_without_write(source, node, op)]
-    if name is None or not isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign):
-        raise CannotPatch("the write is a part of a larger expression")
+    targets = {syntax.target_of(op, node) for op in ops}
+    target = targets.pop()
+    if targets or target is None:
+        raise CannotPatch("the written tensor has no expression of its own")
     for op in ops:
-        _check_clone_before(lines, statement, op, is_in_loop=len(ops) > len(lines.analyses))
-    return [source.before_statement(statement, f"{name} = {name}.clone()")]
+        check_may_be_dense(lines, op, op.writes[0])
+    return ops, target
 
 
-def _serves_other_types(lines: Lines, place: Any, node: ast.AugAssign, name: str) -> bool:
-    variable = place.file, place.function, name
-    loops = (n for n in lines.sources[place.file].ancestors(node) if isinstance(n, ast.For))
-    items = (getattr(part, "id", None) for loop in loops for part in ast.walk(loop.target))
-    return name in items or any(variable in a.trace.not_tensors for a in lines.analyses)
-
-
-def _check_clone_before(lines: Lines, statement: Any, op: OpRecord, is_in_loop: bool) -> None:
-    findings = lines.findings_of[op]
-    savers = [f.save.op.place for f in findings if isinstance(f, Conflict)]
-    span = range(statement.lineno, statement.end_lineno + 1)
-    if any(p and op.place and p.file == op.place.file and p.line in span for p in savers):
-        raise CannotPatch("the statement saves the tensor that it writes")
-    if is_in_loop and any(getattr(finding, "cause", None) is Cause.LEAF for finding in findings):
-        raise CannotPatch("the leaf would be copied in each turn of a loop")
-
-
-def _is_only(name: str | None, holders: Any) -> bool:
-    """Whether the write is seen through a local variable `name`, and in no other way."""
-    if not all(variable.instruction for variable in holders):
-        return False
-    code = holders[0].instruction[0] if holders else None
-    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if code else ()
-    return name not in parameters and all(
-        (v.name, v.depth, v.is_tensor) == (name, 0, True) for v in holders
-    )
-
-
-def _has_plain_twin(lines: Lines, op: OpRecord) -> bool:
-    """Source has no `like(...)`, so the twin must give the same dtype by itself."""
-    analysis = lines.analysis_of[op]
-    is_certain = analysis.shape_specialized or len(op.operands) == 1
-    return op.has_twin and (is_certain or not lines.once(_mixes_dtypes, analysis))
-
-
-def _mixes_dtypes(lines: Lines, analysis: Analysis) -> bool:
-    model = analysis.model
-    tensors = [t for t in (*model.parameters(), *model.buffers()) if t.is_floating_point()]
-    return (
-        len({tensor.dtype for tensor in tensors}) > 1
-        or any(op.name in _CASTS or "dtype" in op.node.kwargs for op in analysis.trace.ops)
-        or any("autocast" in node.name for node in analysis.trace.graph.nodes)
-    )
-
-
-def _without_write(source: Source, node: Any, op: OpRecord) -> list[Edit]:
+def _twin(lines: Lines, place: Place | None) -> Proposal:
+    """`h = h + x`, `h.div(n)` or `F.relu(h, inplace=False)`."""
+    source, node = lines.sources.at(place)
+    ops, target = _writes_at(lines, place)
+    if not all(op.name == ops[0].name and syntax.is_own_call(op, node) for op in ops):
+        raise CannotPatch("the line serves different ops")
+    if not all(has_plain_twin(lines, op, source, target) for op in ops):
+        raise CannotPatch("the op has no out-of-place form with the same dtype and strides")
+    rebound: str | None
     if isinstance(node, ast.AugAssign):
-        if any(isinstance(part, ast.Call) for part in ast.walk(node.target)):
-            raise CannotPatch("the assignment's target would be evaluated twice")
-        between = source.text[source.end(node.target) : source.start(node.value)]
-        symbol = between.partition("=")[0].strip(" \t\\\r\n)")
-        start = source.end(node.target) + between.index(symbol)
-        swap = Edit(
-            source.file, start, start + len(symbol) + 1, f"= {source.segment(node.target)} {symbol}"
-        )
-        probe = ast.unparse(ast.BinOp(ast.Name("_"), node.op, node.value))
-        needs_brackets = probe != f"_ {symbol} {ast.unparse(node.value)}" and "(" not in between
-        return [swap, *(source.around(node.value, "(", ")") if needs_brackets else ())]
-    flag = syntax.arguments_of(op, node).get("inplace")
-    if isinstance(flag, ast.expr):
+        rebound = _updated_variable(lines, ops, source, node)
+        edits = _expanded(source, node)
+        description = f"Compute {syntax.quoted(target)} out of place."
+    elif isinstance(node, ast.Call):
+        edits = _without_write(source, node, ops[0])
+        description = f"Compute `{called_name(node)}` out of place."
+        statement, rebound = _chain_of(source, node)
+        edits += source.around(statement, f"{rebound} = ", "") if rebound else []
+    else:
+        raise CannotPatch("item assignment has no out-of-place form")
+    return propose(description, edits, doubt_about_writes(lines, ops, rebound))
+
+
+def _write_to_a_copy(lines: Lines, place: Place | None) -> Proposal:
+    """`self.relu(h.clone())`, where code goes on with the result alone."""
+    source, node = lines.sources.at(place)
+    ops, target = _writes_at(lines, place)
+    if not isinstance(node, ast.Call) or isinstance(source.parents[node], ast.Expr):
+        raise CannotPatch("the write has no result to go on with")
+    doubt = doubt_about_writes(lines, ops) or doubt_about_type(lines, source, target)
+    description = f"Write to a copy of {syntax.quoted(target)}."
+    return propose(description, syntax.cloned(source, target), doubt, lines.count_calls(place))
+
+
+def _rebind(lines: Lines, op: OpRecord) -> Proposal:
+    """`h = h.clone()`, after all that the write would harm or be refused for."""
+    planned, target = lines.trace_of[op], op.writes[0]
+    saves = lines.once(_saves_by_memory, planned)[planned.flow.memory[target]]
+    earlier = saves[: bisect_right(saves, op.index)][-1:]
+    born = target.identity.op.index if target.identity.op else -1
+    leaf = target.op.index if target.op and target.leaf else -1
+    return copy_before(lines, op, target, max(born, leaf, *earlier))
+
+
+def _saves_by_memory(lines: Lines, planned: PlannedTrace) -> dict[Memory, list[int]]:
+    """For each memory, the indices of its savers. What a write saves of its result comes later."""
+    found: dict[Memory, list[int]] = defaultdict(list)
+    for conflict in planned.findings.conflicts:
+        found[planned.flow.memory[conflict.target]].append(conflict.save.op.index)
+    return defaultdict(list, {memory: sorted(indices) for memory, indices in found.items()})
+
+
+def _updated_variable(
+    lines: Lines, ops: list[OpRecord], source: Source, node: ast.AugAssign
+) -> str:
+    """The `h` of `h += x`, or the `outs` of `outs[k] += x` where that is a list or a dict."""
+    target = node.target
+    if Mark.MUTABLE in lines.program.kinds_of(source, target):
+        raise CannotPatch("the line may also change a list or an array")
+    if isinstance(target, ast.Name):
+        place = ops[0].place
+        variable = place and (place.file, place.function, target.id)
+        if any(variable in planned.trace.not_tensors for planned in lines.traces):
+            raise CannotPatch("the line may also change a list or an array")
+        return target.id
+    name = getattr(getattr(target, "value", None), "id", "")
+    is_item = isinstance(target, ast.Subscript) and syntax.is_pure(target)
+    if not (is_item and all(_is_item_of(lines, op, name) for op in ops)):
+        raise CannotPatch("the written tensor is a part of another")
+    return name
+
+
+def _is_item_of(lines: Lines, op: OpRecord, name: str) -> bool:
+    """Whether the variable `name` is a container that holds the written memory just once."""
+    flow = lines.trace_of[op].flow
+    for variable in op.variables:
+        if (variable.name, variable.depth, variable.is_tensor) == (name, 0, False):
+            return sum(flow.overlap(value, op.writes[0]) for value in variable.values or ()) == 1
+    return False
+
+
+def _expanded(source: Source, node: ast.AugAssign) -> list[Edit]:
+    """`a = a * (b + c)` for `a *= b + c`."""
+    between = source.text[source.end(node.target) : source.start(node.value)]
+    symbol = between.partition("=")[0].strip(" \t\\\r\n)")
+    start = source.end(node.target) + between.index(symbol)
+    text = f"= {source.segment(node.target)} {symbol}"
+    swap = Edit(source.file, start, start + len(symbol) + 1, text)
+    # `unparse` adds brackets exactly where the operand binds less tightly than the operator.
+    probe = ast.unparse(ast.BinOp(ast.Name("_"), node.op, node.value))
+    needs_brackets = probe != f"_ {symbol} {ast.unparse(node.value)}" and "(" not in between
+    return [swap, *(source.around(node.value, "(", ")") if needs_brackets else ())]
+
+
+def _without_write(source: Source, call: ast.Call, op: OpRecord) -> list[Edit]:
+    flag = syntax.arguments_of(op, call).get("inplace")
+    if isinstance(flag, ast.Constant):
         return [source.replace(flag, "False")]
-    return [syntax.renamed(source, node, op.name.removesuffix("_"))]
+    if isinstance(flag, ast.expr):
+        raise CannotPatch(f"the call would ignore `{ast.unparse(flag)}`")
+    return [syntax.renamed(source, call, op.name.removesuffix("_"))]
+
+
+def _chain_of(source: Source, call: ast.Call) -> tuple[ast.AST, str | None]:
+    """For a write in a statement such as `h.sqrt_().mul_(2)`: that statement, and the `h`.
+
+    The name is None where the result of the chain is used.
+    """
+    last: ast.AST = call
+    later: set[str] = set()
+    while _is_inplace_method(outer := source.parents.get(source.parents[last]), last):
+        assert isinstance(outer, ast.Call)
+        later.update(*map(names_in, [*outer.args, *outer.keywords]))
+        last = outer
+    statement = source.parents[last]
+    if not isinstance(statement, ast.Expr):
+        return statement, None
+    first: ast.AST = call
+    while _is_inplace_method(first):
+        first = first.func.value  # type: ignore[attr-defined]
+    if first is call or getattr(first, "id", "") in ("torch", "F"):
+        first = call.args[0] if call.args else call
+    if not isinstance(first, ast.Name) or first.id in later:
+        raise CannotPatch("the written tensor has no variable to take the result")
+    return statement, first.id
+
+
+def _is_inplace_method(node: ast.AST | None, receiver: ast.AST | None = None) -> bool:
+    if not (isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)):
+        return False
+    return node.func.attr.endswith("_") and receiver in (None, node.func.value)

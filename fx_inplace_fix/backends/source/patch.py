@@ -10,15 +10,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from ...ir.hazard import Hazard
+from ...ir.hazard import LOOP_MISTAKES, Hazard
 from ...ir.site import Place
 from ...pipeline import PlannedTrace
 from .changes import Change, ChangedLine, base_of
 from .fixes import CannotPatch, Edit, Fix, Outcome, edited
-from .planning import fixes_from_traces
+from .loops import fix_loop
+from .planning import SourcePlanner
 from .source import Sources
 
 __all__ = ["Change", "Fix", "Patch", "make_patch"]
+
+_ONLY_POSSIBLE = "the hazard is only possible. Give example inputs to find out"
 
 
 @dataclass(frozen=True)
@@ -86,6 +89,11 @@ class Patch:
         """Comments on what is left out. `git apply` and `patch` skip these lines."""
         notes = [f"Not patched: {place or 'the model'}: {why}." for place, why in self.left.items()]
         notes += [
+            f"No edit: {outcome.written_at or 'the model'}: {outcome.reason}."
+            for outcome in self.outcomes
+            if not outcome.is_needed
+        ]
+        notes += [
             f"{change.path} belongs to an installed package. Use make_autograd_safe(model) instead."
             for change in self.changes
             if change.is_installed
@@ -116,6 +124,8 @@ class Patch:
         left: dict[Place | None, str] = {}
         chosen: dict[Fix, Place | None] = {}
         for outcome in self.outcomes:
+            if not outcome.is_needed:
+                continue
             if outcome.fix is None:
                 left.setdefault(outcome.written_at, outcome.reason)
             elif outcome.fix.is_safe or self.applies_unsafe:
@@ -159,17 +169,54 @@ def make_patch(
 ) -> Patch:
     """The fixes for `hazards`. `built_in` is the file that builds the model, if that is known."""
     sources = Sources()
-    outcomes = fixes_from_traces(traces, hazards, sources, built_in)
+    planner = SourcePlanner(traces, sources, built_in)
+    traced = list(dict.fromkeys(planner.outcomes(hazards)))
+    outcomes = dict.fromkeys(traced)
     for hazard in hazards:
-        if not any(outcome.is_at_write_of(hazard) for outcome in outcomes):
-            reason = _why_no_fix(hazard, traces, sources)
-            outcomes.append(Outcome(hazard.written_at, hazard.saved_at, reason=reason))
+        own = [outcome for outcome in traced if outcome.is_at_write_of(hazard)]
+        found = _outcomes_for(hazard, own, planner)
+        if hazard.loop or hazard.cause in LOOP_MISTAKES:
+            found = _or_loop_fix(found, hazard, hazards, sources)
+        for outcome in own:
+            if outcome not in found and outcome.is_at_save_of(hazard):
+                outcomes.pop(outcome, None)
+        outcomes.update(dict.fromkeys(found))
     files = {edit.file for outcome in outcomes if outcome.fix for edit in outcome.fix.edits}
     originals = {
         file: Change(Path(file), sources[file].encoding, sources[file].data, sources[file].data)
         for file in files
     }
-    return Patch(tuple(dict.fromkeys(outcomes)), originals)
+    return Patch(tuple(outcomes), originals)
+
+
+def _outcomes_for(hazard: Hazard, traced: list[Outcome], planner: SourcePlanner) -> list[Outcome]:
+    """What the traces give for one hazard. `traced` is what the plan has at its write."""
+    places = hazard.written_at, hazard.saved_at
+    if hazard.possible:
+        return [*traced, Outcome(*places, reason=_ONLY_POSSIBLE, is_needed=False)]
+    if hazard.cause in LOOP_MISTAKES:  # A copy of each weight would only hide the mistake.
+        return []
+    if any(outcome.is_at_save_of(hazard) for outcome in traced):
+        return traced
+    if found := traced + planner.copies_for_saver(hazard):
+        return found
+    reason = _why_no_fix(hazard, planner.lines.traces, planner.lines.sources)
+    return [Outcome(*places, reason=reason)]
+
+
+def _or_loop_fix(
+    found: list[Outcome], hazard: Hazard, hazards: Sequence[Hazard], sources: Sources
+) -> list[Outcome]:
+    """`found` if it mends the hazard safely, and else the edit of the training loop."""
+    if found and all(outcome.fix and outcome.fix.is_safe for outcome in found):
+        return found
+    places = hazard.written_at, hazard.saved_at
+    try:
+        fix = fix_loop(hazard, hazards, sources)
+    except CannotPatch as reason:
+        return found or [Outcome(*places, reason=str(reason))]
+    is_no_better = found and all(outcome.fix for outcome in found) and not fix.is_safe
+    return found if is_no_better else [Outcome(*places, fix)]
 
 
 def _why_no_fix(hazard: Hazard, traces: Sequence[PlannedTrace], sources: Sources) -> str:

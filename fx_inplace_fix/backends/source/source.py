@@ -52,6 +52,11 @@ class Source:
             )
         return (exact or calls)[-1]
 
+    def place_of(self, node: ast.AST) -> Place:
+        """The reverse of `node_at`."""
+        line, column, end_line, end_column = _span(node)
+        return Place(self.file, line, "", column, end_line, end_column)
+
     def ancestors(self, node: ast.AST) -> Iterator[Any]:
         while node in self.parents:
             node = self.parents[node]
@@ -118,6 +123,10 @@ class Sources(dict[str, Source]):
         if place is None:
             raise CannotPatch("the op runs inside torch, and has no line of its own")
         return self[place.file], self[place.file].node_at(place)
+
+
+def _span(node: Any) -> tuple[int, int, int, int]:
+    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
 def _read(file: str) -> bytes:
