@@ -218,6 +218,9 @@ class HazardLog:
         with self._lock:
             return list(self._unexamined)
 
+    def __contains__(self, hazard: Hazard) -> bool:
+        return merge_key(hazard) in self._hazards
+
     def add(self, hazard: Hazard) -> bool:
         """Notes `hazard`, and returns whether it is a new mistake."""
         key = merge_key(hazard)

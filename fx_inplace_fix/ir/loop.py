@@ -77,6 +77,8 @@ class LoopEvidence:
     """The position, in each stack, of the frame whose code is to be edited."""
     variables: Mapping[str, Variable]
     """That frame's variables, by their expressions."""
+    innermost_variables: Mapping[str, Variable]
+    """Those of the frame that calls backward, which may be a helper of that frame's."""
     writes: tuple[Stack, ...]
     """The writes that overwrote what the pass needs."""
     written: Tensors

@@ -58,6 +58,10 @@ class AutogradGraph:
         self.nodes = _by_depth(self.roots)
         self.leaves = list(_leaves(self.nodes))
 
+    def has_reentrant_checkpoint(self) -> bool:
+        """Whether a part of the pass is a backward pass of its own, which refuses `inputs=`."""
+        return any("CheckpointFunction" in node.name() for node in self.nodes)
+
     def computed_from(self, tensors: Tensors) -> set[int]:
         """The numbers of the nodes that depend on one of the leaves `tensors`."""
         found = {node for node in self.nodes if numbers_of(_leaves([node])) & tensors}

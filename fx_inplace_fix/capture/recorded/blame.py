@@ -9,8 +9,9 @@ from torch import Tensor
 from ...ir.hazard import LOOP_MISTAKES, Cause, Hazard, Kind
 from ...ir.site import Owner, Place, owner_of, place_at, place_of
 from .events import Save, Stack, Write
+from .explanation import Explainer, Explanation
 from .naming import Names, op_name
-from .passes import Explanation, RunningPass
+from .passes import RunningPass
 
 _KINDS = {
     Cause.INPLACE_OP: Kind.OVERWRITTEN,
@@ -30,56 +31,57 @@ class Finding:
     """Whether PyTorch alone would raise."""
 
 
-def hazards_of(
-    findings: list[Finding], updates: set[Write], running: RunningPass | None, names: Names
-) -> dict[Save, Hazard]:
-    """The hazard of each finding of one backward pass.
+class Blame:
+    """Makes the hazards of backward passes, with the tensors' names from `names`."""
 
-    Args:
-        findings: What the pass has found.
-        updates: The writes whose updated weights the same pass goes through.
-        running: The pass, unless it began where it was not seen.
-        names: Names the tensors.
-    """
-    with names.indexed():
-        hazards = {finding.save: _hazard_of(finding, names) for finding in findings}
-    updated_at = {update.spot[0] for update in updates}
-    for causes in (Cause.OPTIMIZER_STEP,), _MOVABLE:
-        writes = {
-            save: write
-            for save, hazard in hazards.items()
-            if hazard.cause in causes and (write := save.write) and _is_the_loops(write)
-        }
-        if not writes:
-            continue
-        explanation, backward_at = Explanation(), None
-        if running is not None:
-            stacks = [write.stack for write in writes.values()]
-            explanation = running.explain_writes(stacks, _written_by(writes))
-            backward_at = running.place(explanation.loop)
-        for save, write in writes.items():
-            # Where iterations are written out one by one, no call repeats. The sign of a carried
-            # graph is then that the pass uses the weights from both before and after the step.
-            is_unrolled = not explanation.is_in_loop and write.spot[0] in updated_at
-            hazard = replace(hazards[save], backward_at=backward_at, loop=explanation.loop)
-            hazards[save] = _in_loop(hazard, save, explanation, is_unrolled)
-    return hazards
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._explainer = Explainer()
 
+    def hazards_of(
+        self, findings: list[Finding], updates: set[Write], running: RunningPass | None
+    ) -> dict[Save, Hazard]:
+        """The hazard of each finding of one backward pass.
 
-def second_backward(running: RunningPass) -> Hazard:
-    """The hazard behind PyTorch's "Trying to backward through the graph a second time"."""
-    explanation = running.explain_freed_graph()
-    return Hazard(
-        Kind.SECOND_BACKWARD,
-        Cause.SECOND_BACKWARD,
-        explanation.carried.name if explanation.carried else "the graph of an earlier pass",
-        writer=None,
-        written_at=explanation.stored_at,
-        backward_at=running.place(explanation.loop),
-        carried=explanation.carried,
-        loop=explanation.loop,
-        convertible=None,
-    )
+        Args:
+            findings: What the pass has found.
+            updates: The writes whose updated weights the same pass goes through.
+            running: The pass, unless it began where it was not seen.
+        """
+        with self._names.indexed():
+            hazards = {finding.save: _hazard_of(finding, self._names) for finding in findings}
+        updated_at = {update.spot[0] for update in updates}
+        for causes in (Cause.OPTIMIZER_STEP,), _MOVABLE:
+            writes = {
+                save: write
+                for save, hazard in hazards.items()
+                if hazard.cause in causes and (write := save.write) and _is_the_loops(write)
+            }
+            explanation = Explanation()
+            if writes and running is not None:
+                stacks = [write.stack for write in writes.values()]
+                explanation = self._explainer.of_writes(running, stacks, _written_by(writes))
+            for save, write in writes.items():
+                # Where iterations are written out one by one, no call repeats. The sign of a
+                # carried graph is then that the pass uses the weights from both sides of the step.
+                is_unrolled = not explanation.is_in_loop and write.spot[0] in updated_at
+                hazards[save] = _in_loop(hazards[save], save, explanation, is_unrolled)
+        return hazards
+
+    def second_backward(self, running: RunningPass) -> Hazard:
+        """The hazard behind PyTorch's error for a second backward pass through one graph."""
+        explanation = self._explainer.of_freed_graph(running)
+        return Hazard(
+            Kind.SECOND_BACKWARD,
+            Cause.SECOND_BACKWARD,
+            explanation.carried.name if explanation.carried else "the graph of an earlier pass",
+            writer=None,
+            written_at=explanation.stored_at,
+            backward_at=explanation.backward_at,
+            carried=explanation.carried,
+            loop=explanation.loop,
+            convertible=None,
+        )
 
 
 def _hazard_of(finding: Finding, names: Names) -> Hazard:
@@ -152,7 +154,8 @@ def _is_same_call(save: Save) -> bool:
 
 
 def _in_loop(hazard: Hazard, save: Save, explanation: Explanation, is_unrolled: bool) -> Hazard:
-    """Adds the stale forward call to a weight update, and tells whether a graph is carried."""
+    """Adds what the training loop has to do with a write that is outside the model."""
+    hazard = replace(hazard, backward_at=explanation.backward_at, loop=explanation.loop)
     if hazard.cause not in LOOP_MISTAKES:
         return hazard
     hazard = replace(hazard, forward_at=_users_line(save.stack))
@@ -174,7 +177,8 @@ def lines_of(hazard: Hazard) -> str:
     if hazard.saver:
         lines.append(f"saved   by {hazard.saver} at {hazard.saved_at or 'an unknown line'}")
     writer = f"by {hazard.writer} " if hazard.writer else ""
-    lines.append(f"written {writer}at {hazard.written_at or 'an unknown line'}")
+    if hazard.written_at or hazard.cause is not Cause.SECOND_BACKWARD:
+        lines.append(f"written {writer}at {hazard.written_at or 'an unknown line'}")
     if hazard.written_at and hazard.written_at.caller:
         lines.append(f"        called from {hazard.written_at.caller}")
     if hazard.layer:

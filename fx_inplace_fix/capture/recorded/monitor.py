@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...compat import messages
 from ...compat import torch_private as private
@@ -20,7 +20,7 @@ from ...errors import InplaceError, report_internal_error
 from ...ir.advice import VERSION_ERROR
 from ...ir.hazard import REFUSED, Cause, Hazard, HazardLog, Kind, Unexamined
 from ...ir.site import Spot, place_of, spot
-from .blame import Finding, hazards_of, lines_of, second_backward
+from .blame import Blame, Finding, lines_of
 from .checksums import checksum_of
 from .events import Save, Write, running, stack_now
 from .naming import Names
@@ -58,12 +58,15 @@ class Monitor:
         """Whether each hazard is also repaired, so that the run goes on to the next."""
         self.on_hazard, self.on_backward = on_hazard, on_backward
         self.log = HazardLog()
+        self.find_layers: Callable[[list[Hazard], list[nn.Module]], list[Hazard]] | None = None
+        """Adds the lines that made the hazards' layers, which takes a later stage's parser."""
         self.has_other_threads = threading.active_count() > 1
         self.names = Names()
         self.made_in_inference: weakref.WeakKeyDictionary[Any, tuple[Any, Spot]]
         self.made_in_inference = weakref.WeakKeyDictionary()
         """For the storage of each inference tensor, the op that made it and where."""
         self._passes: dict[int, BackwardPass] = {}
+        self._blame = Blame(self.names)
         self._history = Passes()
         self._running: RunningPass | None = None
         self._root_gradients: Sequence[Any] = ()
@@ -133,6 +136,10 @@ class Monitor:
         )
 
     def add(self, hazard: Hazard) -> Hazard:
+        """Logs `hazard`, and announces it if it is new."""
+        if hazard.layer and self.find_layers is not None and hazard not in self.log:
+            with self._examining("finding the line that made a layer"):
+                (hazard,) = self.find_layers([hazard], list(self.names.roots))
         if self.log.add(hazard) and self.on_hazard is not None:
             self.on_hazard(hazard)
         return hazard
@@ -147,7 +154,7 @@ class Monitor:
     def _report(self, met: BackwardPass) -> dict[Save, Hazard]:
         hazards = {}
         with self._examining("naming a hazard"):
-            hazards = hazards_of(met.changed, met.updates, met.running, self.names)
+            hazards = self._blame.hazards_of(met.changed, met.updates, met.running)
         for hazard in hazards.values():
             self.add(hazard)
         return hazards
@@ -155,7 +162,7 @@ class Monitor:
     def _report_second_backward(self, ended: RunningPass, error: BaseException) -> None:
         hazard = None
         with self._examining("finding the carried tensor"):
-            hazard = second_backward(ended)
+            hazard = self._blame.second_backward(ended)
         if hazard is not None:
             error.args = (f"{error}{lines_of(self.add(hazard))}",)
 

@@ -6,10 +6,10 @@ Nothing here runs the user's code: attributes are read from `__dict__`, never th
 from __future__ import annotations
 
 import inspect
+import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import NamedTuple
@@ -100,7 +100,6 @@ def _parts_of(value: object) -> list[tuple[str, object]]:
     return []
 
 
-@lru_cache(maxsize=1024)
 def _has_users_attributes(kind: type) -> bool:
     if issubclass(kind, nn.Module):
         home = kind.__module__
@@ -161,7 +160,7 @@ def describe_variables(frame: FrameType, in_pass: set[int], stale: set[int]) -> 
     used = _names_in(frame.f_code)
     values: dict[str, object] = {}
     for expression, value, _ in named_values(frame, all_globals=True):
-        parts = expression.split(".")
+        parts = re.sub(r"\[.*?\]", "", expression).split(".")
         if used.issuperset(parts):
             values[expression] = value
             if _has_users_attributes(type(value)):

@@ -126,6 +126,30 @@ SAFE = {
         for x in data:
             agent.update(x)
         """,
+    "each backward pass has a method of its own": """
+        class Model:
+            def __init__(self):
+                self.netG, self.netD, self.optimizers = G, D, {"g": opt_g, "d": opt_d}
+
+            def backward_d(self):
+                self.score.backward(retain_graph=True)
+
+            def backward_g(self):
+                (-self.score).backward()
+
+            def optimize(self, x):
+                self.score = self.netD(self.netG(x)).mean()
+                self.optimizers["d"].zero_grad()
+                self.backward_d()
+                self.optimizers["d"].step()
+                self.optimizers["g"].zero_grad()
+                self.backward_g()
+                self.optimizers["g"].step()
+
+        model = Model()
+        for x in data:
+            model.optimize(x)
+        """,
     "GradScaler": """
         scaler = torch.amp.GradScaler("cpu", growth_interval=2)
         for x in data:
@@ -414,6 +438,20 @@ UNSAFE = {
         """,
         ["old = old.detach()", "(G(x).log_softmax(1) - old).exp().mean().backward()"],
     ),
+    "advantages, whose critic has a loss of its own": (
+        """
+        advantage = data[0] - D(data[0])
+        for x in data:
+            opt_g.zero_grad()
+            (G(x) * advantage).mean().backward(retain_graph=True)
+            opt_g.step()
+            critic_loss = (D(x) - x).square().mean()
+            opt_d.zero_grad()
+            critic_loss.backward()
+            opt_d.step()
+        """,
+        ["advantage = advantage.detach()"],
+    ),
     "a forward pass ahead of the loop": (
         """
         hidden = E(data[0])
@@ -460,6 +498,22 @@ UNDECIDED = {
             opt_g.step()
         """,
         "`actions` carries the old graph",
+    ),
+    "a list that is never cleared": (
+        """
+        log_probs = []
+        for x in data:
+            log_probs.append(G(x).sum())
+            torch.stack(log_probs).sum().backward(retain_graph=True)
+            opt_g.step()
+        """,
+        "`log_probs` carries the old graph",
+    ),
+    "the loop is in a trainer that cannot name the state": (
+        MEMORY.partition("for x")[0]
+        + "def fit(forward):\n    for x in data:\n        forward(x).backward()\n"
+        + "fit(model.forward)",
+        "`self.memory` carries the old graph",
     ),
     "a scaled leaf": (
         """

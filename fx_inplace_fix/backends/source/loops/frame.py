@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+from dataclasses import replace
 
 from ....ir.loop import LoopEvidence, Role, Stack, Tensors, Variable
 from ..fixes import CannotPatch, Edit
 from ..source import Sources
-from .statements import contains, dotted, method_calls, objects_used, statement_at
+from .statements import contains, dotted, method_calls, objects_used, owner_in, statement_at
 
 _UNKNOWN = Variable(Role.OTHER)
 
@@ -41,7 +42,7 @@ class Frame:
     def variable(self, name: str) -> Variable:
         """What is known of a dotted name, or else of the nearest object that it belongs to."""
         while name and name not in self.loop.variables:
-            name = name.rpartition(".")[0]
+            name = owner_in(name)
         return self.loop.variables.get(name, _UNKNOWN)
 
     def held_by(self, *nodes: ast.AST) -> Tensors:
@@ -58,11 +59,19 @@ class Frame:
         return contains(node, self._passes) or any(method_calls(node, "backward"))
 
     def backward_call(self) -> ast.Call:
-        """The `.backward(...)` of the failed pass, if it is in this frame."""
+        """The `.backward(...)` in this frame's statement."""
         calls = [call for call, _ in method_calls(self.backward, "backward", "manual_backward")]
-        if len(calls) != 1 or self.loop.depth != len(self.loop.backward) - 1:
-            raise CannotPatch("the backward pass is inside another function")
+        if len(calls) != 1:
+            raise CannotPatch("the backward pass is not a plain call of `backward`")
         return calls[0]
+
+    def innermost(self) -> Frame:
+        """The frame that calls backward: this one, or a helper that serves this pass alone."""
+        loop, call = self.loop, self.loop.backward[-1]
+        if len({stack[loop.depth :] for stack in loop.passes if call in stack}) > 1:
+            raise CannotPatch(f"`{call.function}` runs other backward passes too")
+        inner = replace(loop, depth=len(loop.backward) - 1, variables=loop.innermost_variables)
+        return Frame(inner, self.sources)
 
     def without_retain_graph(self) -> list[Edit]:
         """Drops the `retain_graph=True` of the failed pass, unless another pass may rely on it."""

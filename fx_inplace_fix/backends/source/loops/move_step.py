@@ -213,4 +213,4 @@ class _Move:
         stepped = self.stepped & frame.loop.reached
         if stepped:
             self.is_safe &= is_cleared_unused(frame, stepped)
-            self.restrictions.append(restriction(frame, self.stepped))
+            self.restrictions.append(restriction(frame.innermost(), self.stepped))

@@ -93,7 +93,7 @@ def _chosen(frame: Frame, names: Iterable[str], test: Callable[[Variable], bool]
     """The variables behind `names` that pass `test`: `score` for `score.mean`, or `self.score`."""
     chosen = set()
     for name in names:
-        parts = name.split(".")
+        parts = name.partition("[")[0].split(".")
         owner = ".".join(parts[:2]) if parts[0] == "self" else parts[0]
         variable = frame.loop.variables.get(owner)
         # A model may keep its last output, and is not computed from it for that.

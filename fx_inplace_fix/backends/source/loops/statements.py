@@ -82,10 +82,17 @@ def method_calls(node: ast.AST, *names: str) -> Iterator[tuple[ast.Call, ast.exp
 
 
 def dotted(node: ast.AST) -> str | None:
-    """The text of a name or a chain of attributes, such as `self.critic`. None for all else."""
+    """The text of a name with its attributes and fixed keys, such as `self.nets['critic']`."""
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return (owner := dotted(node.value)) and f"{owner}[{node.slice.value!r}]"
     if isinstance(node, ast.Attribute) and (owner := dotted(node.value)):
         return f"{owner}.{node.attr}"
     return node.id if isinstance(node, ast.Name) else None
+
+
+def owner_in(name: str) -> str:
+    """`a.b` for `a.b.c` and for `a.b[0]`. It is empty for a plain name."""
+    return name[: max(name.rfind("."), name.rfind("["), 0)]
 
 
 def names_read(node: ast.AST) -> set[str]:
@@ -121,8 +128,12 @@ def overlapping(names: Iterable[str], others: Iterable[str]) -> set[str]:
         name
         for name in names
         for other in others
-        if f"{name}.".startswith(f"{other}.") or other.startswith(f"{name}.")
+        if name == other or _is_part_of(name, other) or _is_part_of(other, name)
     }
+
+
+def _is_part_of(name: str, owner: str) -> bool:
+    return name.startswith((f"{owner}.", f"{owner}["))
 
 
 def quoted(node: ast.AST) -> str:
