@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import atexit
-import os
-import signal
 import sys
 import threading
-import traceback
-import weakref
-from collections import Counter
 from contextlib import ExitStack, suppress
-from functools import partial, wraps
-from types import FrameType, TracebackType
-from typing import TYPE_CHECKING, Any, NoReturn
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 
 from ...compat import processes
 from ...compat.processes import BackwardPass
 from ...errors import report_internal_error
 from ...ir.hazard import Hazard, Unexamined
-from ...ir.site import here, is_ours
+from ...ir.site import here
+from . import endings
 from .graphs import Growth
 from .imports import after_import
 from .messages import (
@@ -36,6 +31,7 @@ from .messages import (
     after_fork,
     process_name,
 )
+from .optimizers import Optimizers
 from .training import Recorder
 
 if TYPE_CHECKING:
@@ -53,9 +49,7 @@ class Watcher:
         self.block = ExitStack()
         self.thread = threading.get_ident()
         self.report: Report | None = None
-        self.optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        """Each live optimizer, with its number in the order of their making."""
-        self.optimizer_steps: Counter[int] = Counter()
+        self.optimizers = Optimizers(self._after_step)
         self._start_counting()
 
     def _start_counting(self) -> None:
@@ -70,8 +64,15 @@ class Watcher:
         # Compiled code hides its ops, so it runs eagerly. The objects stay those of `compile`.
         after_import(processes.COMPILER, partial(torch.compiler.set_stance, "force_eager"))
         processes.after_each_backward(self._after_engine)
-        self._follow_optimizers()
-        self._follow_endings()
+        if self.settings.few_steps or self.settings.records:
+            self.optimizers.follow()
+        # Hazards are sent as they appear. The patch and the history are sent at the end.
+        atexit.register(self._stop_watching)
+        endings.before_exit(self._finish)
+        endings.after_failure(self._on_failure, lambda: self.channel.is_root)
+        # A handler delays the end of a process that is busy in C, so only `--fix` asks for one.
+        if self.settings.few_steps:
+            endings.before_sigterm(self._finish)
         if not self.settings.watches:
             return
         if threading.current_thread() is not threading.main_thread():
@@ -111,7 +112,7 @@ class Watcher:
                 self.recorder.note_backward(backward)
             if backward.is_nested:
                 return
-            if self.settings.keep_going and backward.retains_graph:
+            if backward.retains_graph and self.settings.keep_going and not self.settings.few_steps:
                 with processes.modes_off():
                     warning = self.growth.warning(backward, here())
                 if warning:
@@ -142,73 +143,11 @@ class Watcher:
             return self.steps >= limit
         if not self.settings.few_steps or self.steps < FEWEST_STEPS:
             return False
-        # A step does its harm in the pass after it, and a GAN's generator may step only now and
-        # then. So each optimizer gets to step twice.
-        is_round_done = all(self.optimizer_steps[n] >= 2 for n in self.optimizers.values())
-        return is_round_done or self.steps >= MOST_STEPS
+        return self.optimizers.have_gone_round or self.steps >= MOST_STEPS
 
-    def _follow_optimizers(self) -> None:
-        if not (self.settings.few_steps or self.settings.records):
-            return
-        construct = Optimizer.__init__
-
-        def number_of(optimizer: Optimizer) -> int:
-            number = self.optimizers.setdefault(optimizer, len(self.optimizer_steps) + 1)
-            self.optimizer_steps[number] += 0
-            return number
-
-        @wraps(construct)
-        def construct_and_note(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            construct(optimizer, *args, **kwargs)
-            number_of(optimizer)
-
-        def after_step(optimizer: Optimizer, *_: object) -> None:
-            self.optimizer_steps[number_of(optimizer)] += 1
-            if self.settings.records:
-                self.recorder.note_step(optimizer, number_of(optimizer))
-
-        Optimizer.__init__ = construct_and_note  # type: ignore[assignment, method-assign]
-        register_optimizer_step_post_hook(after_step)
-
-    def _follow_endings(self) -> None:
-        """Hazards are sent as they appear. The patch and the history are sent at the end."""
-        exit_now, print_thread_error, print_error = os._exit, threading.excepthook, sys.excepthook
-
-        def finish_and_exit(status: int) -> NoReturn:
-            try:
-                self._finish()
-            finally:
-                exit_now(status)
-
-        def on_sigterm(number: int, frame: FrameType | None) -> None:
-            try:
-                self._finish()
-            finally:
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-
-        def on_thread_error(arguments: threading.ExceptHookArgs) -> None:
-            if arguments.exc_type is not SystemExit:
-                self._on_failure(f"the thread {threading.current_thread().name}")
-            print_thread_error(arguments)
-
-        def on_error(kind: type, error: BaseException, frames: TracebackType | None) -> None:
-            if not self.channel.is_root:  # The supervisor sees the root's exit status itself.
-                self._on_failure(f"the process that runs {sys.argv[0]}")
-            if print_error is sys.__excepthook__:
-                _print_without_our_frames(error)
-            else:
-                print_error(kind, error, frames)
-
-        atexit.register(self._stop_watching)
-        atexit.register(self._finish)
-        os._exit = finish_and_exit  # type: ignore[assignment]  # Forked children end with it.
-        threading.excepthook, sys.excepthook = on_thread_error, on_error
-        processes.after_process_fails(lambda: self._on_failure(f"the process {process_name()}"))
-        # A handler delays the end of a process that is busy in C, so only `--fix` asks for one.
-        if self.settings.few_steps and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            with suppress(ValueError):  # Only the main thread may set a handler.
-                signal.signal(signal.SIGTERM, on_sigterm)
+    def _after_step(self, optimizer: Optimizer, number: int) -> None:
+        if self.settings.records:
+            self.recorder.note_step(optimizer, number)
 
     def _finish(self, is_stopped: bool = False) -> None:
         with self.finishing:
@@ -247,9 +186,3 @@ def _flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(AttributeError, OSError, ValueError):  # The script may have closed it.
             stream.flush()
-
-
-def _print_without_our_frames(error: BaseException) -> None:
-    shown = traceback.TracebackException.from_exception(error)
-    shown.stack[:] = [frame for frame in shown.stack if not is_ours(frame.filename)]
-    sys.stderr.write("".join(shown.format()))
