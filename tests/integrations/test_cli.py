@@ -54,8 +54,13 @@ instance = Net(3)
 partly = __import__("functools").partial(Net, 3)
 """
 HALF_TRACEABLE = """\
+import torch
+
+weight = torch.ones(4, requires_grad=True)
+
+
 def forward(x):
-    h = x.tanh()
+    h = (x * weight).tanh()
     FIRST
     if h.sum() > -100:
         h = h.relu()
@@ -169,6 +174,13 @@ def test_fix_does_not_write_half_a_patch(tool, tmp_path):
     result = tool("fix nets.py:forward --write")
     assert result.exit_code == 1 and "Nothing was written" in result.stderr
     assert (tmp_path / "nets.py").read_text() == before
+
+
+@pytest.mark.parametrize("command", ["check", "fix --write"])
+def test_a_hazard_that_is_only_possible_is_neither_found_nor_edited(tool, command, tmp_path):
+    result = tool(f"{command} nets.py:loss")
+    assert result.exit_code == 3 and "1 possible hazard" in result.output
+    assert (tmp_path / "nets.py").read_text() == MODELS
 
 
 def test_a_file_that_parses_arguments_gets_its_defaults(tool, tmp_path):

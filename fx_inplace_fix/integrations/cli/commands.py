@@ -55,6 +55,9 @@ def fix(target: Target, write: bool, unsafe_fixes: bool) -> Status:
     status = write_if_sound(patch, partial(fault_of_patched, target, loaded if compares else None))
     if status is Status.CLEAR and not target.inputs:
         tell("Outputs and gradients were not compared: that needs `--input`.")
+    if status is Status.CLEAR and any(hazard.possible for hazard in report.hazards):
+        tell("A possible hazard was left as it is. Run the command with `--input` to settle it.")
+        return Status.NOT_EXAMINED
     return status
 
 
