@@ -13,17 +13,22 @@ from typing import Any
 from torch import fx, nn
 
 from .analysis.aliases import Dataflow
-from .analysis.hazards import Findings, describe, find_hazards
-from .analysis.planner import Finding, Plan, plan_repairs
+from .analysis.hazards import find_hazards
+from .analysis.naming import describe
+from .analysis.planner import plan_repairs
+from .backends.graph import ops
 from .backends.graph.rewrite import rewrite
 from .capture.models import forward_of
+from .capture.recorded.builder import RecordedTrace, build_trace
+from .capture.recorded.log import RunLog
 from .capture.symbolic.isolation import collection_paused
 from .capture.symbolic.result import SymbolicTrace
 from .capture.symbolic.signature import Call, Signature
 from .capture.symbolic.tracer import trace
 from .errors import report_internal_error
-from .ir.hazard import Hazard, Obstacle
-from .ir.plan import OutOfPlace, WriteViaCopy
+from .ir.hazard import LOOP_MISTAKES, Hazard, Obstacle
+from .ir.plan import GRAPH, Conflict, Finding, Findings, OutOfPlace, Plan, WriteViaCopy
+from .ir.site import Place
 from .ir.trace import Trace
 
 
@@ -41,7 +46,54 @@ class PlannedTrace:
 def plan_trace(traced: Trace) -> PlannedTrace:
     flow = Dataflow(traced)
     findings = find_hazards(flow)
-    return PlannedTrace(traced, flow, findings, describe(findings), plan_repairs(flow, findings))
+    return PlannedTrace(
+        traced, flow, findings, describe(findings), plan_repairs(flow, findings, GRAPH)
+    )
+
+
+def plan_run(run: RunLog, hazards: Sequence[Hazard]) -> list[PlannedTrace]:
+    """The stretches of a recorded run, each with a plan for the `hazards` that the run showed."""
+    with collection_paused():
+        traces = [build_trace(steps) for steps in run.steps.stretches()]
+        return [
+            _plan_recorded(each, hazards, each is traces[-1] and run.has_failed) for each in traces
+        ]
+
+
+def _plan_recorded(traced: RecordedTrace, hazards: Sequence[Hazard], is_cut: bool) -> PlannedTrace:
+    """A trace shows what could go wrong, and the run has shown which of that did.
+
+    If an error has cut the run short, the saves that no backward pass has read yet count too.
+    """
+    traced.complete = not is_cut
+    flow = Dataflow(traced)
+    flow.reached = set(traced.ops)
+    findings = find_hazards(flow)
+    # A mistake in the loop, such as an early step, is mended by moving statements.
+    in_loop = {_line_of(h.written_at) for h in hazards if h.cause in LOOP_MISTAKES}
+    reported = {_line_of(h.written_at) for h in hazards if h.cause not in LOOP_MISTAKES}
+
+    def is_real(conflict: Conflict) -> bool:
+        saver, writer = conflict.save.op, conflict.writer
+        line = _line_of(writer.write_place)
+        if conflict.next_call or line in in_loop - reported:
+            return False
+        if conflict.target.hidden or conflict.target in writer.statistics:
+            return line in reported and traced.was_read_after(saver, writer)
+        return traced.was_read_after(saver, writer) or (is_cut and traced.calls[saver].read_at < 0)
+
+    findings = replace(
+        findings,
+        conflicts=[conflict for conflict in findings.conflicts if is_real(conflict)],
+        refusals=[r for r in findings.refusals if _line_of(r.writer.write_place) in reported],
+    )
+    return PlannedTrace(
+        traced, flow, findings, describe(findings), plan_repairs(flow, findings, GRAPH)
+    )
+
+
+def _line_of(place: Place | None) -> tuple[str, int] | None:
+    return None if place is None else (place.file, place.line)
 
 
 _NOTHING_PLANNED = plan_trace(Trace([], [], []))
@@ -82,11 +134,23 @@ class Analysis(PlannedTrace):
         usable = self.flags == other.flags and not (self.obstacle or other.obstacle)
         return usable and repairs(self) == repairs(other)
 
-    def printouts(self) -> tuple[str, str]:
-        # A count of users would differ on lines that no repair has touched.
-        graphs = self.trace.graph, self.repaired
-        before, after = (re.sub(r" : \[num_users=\d+\]", "", f"{graph}\n") for graph in graphs)
-        return before, after
+    def printouts(self, as_code: bool = False) -> tuple[str, str]:
+        """The graph before and after the repairs, as fx prints it or as Python code."""
+        show = _code_of if as_code else _printout_of
+        return show(self.trace.graph), show(self.repaired)
+
+
+def _printout_of(graph: fx.Graph) -> str:
+    # A count of users would differ on lines that no repair has touched.
+    return re.sub(r" : \[num_users=\d+\]", "", f"{graph}\n")
+
+
+def _code_of(graph: fx.Graph) -> str:
+    """Without the statements that free each value, which a repair moves to other lines."""
+    code = graph.python_code("self").src
+    code = code[code.index("def forward") :].replace(f"{ops.__name__.replace('.', '_')}_", "")
+    lines = (re.sub(r";  [\w =]+ = None$", "", line) for line in code.splitlines())
+    return "".join(f"{line}\n" for line in lines if line.strip())
 
 
 def trace_and_plan(
@@ -95,16 +159,13 @@ def trace_and_plan(
     extras: nn.Module,
     *,
     shape_specialized: bool,
-    lenient: bool = False,
 ) -> Analysis:
     """Never fails: a fault in any stage gives an empty analysis, whose obstacle says so."""
     stage = "tracing"
     try:
         with collection_paused():
             forward = forward_of(model)
-            traced = trace(
-                model, forward, call, extras, shape_specialized=shape_specialized, lenient=lenient
-            )
+            traced = trace(model, forward, call, extras, shape_specialized=shape_specialized)
             stage = "planning"
             planned = plan_trace(traced)
             stage = "rewriting"

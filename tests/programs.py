@@ -1,5 +1,6 @@
 """Random forwards that mix saving ops, views and writes, as source files."""
 
+import functools
 import importlib.util
 import itertools
 import sys
@@ -16,12 +17,25 @@ FRESH = [
     "Square.apply({a})", "{a}.sort(0).values", "self.norm({a}.double())", "self.smooth({a})",
     "torch.zeros(4, 4, dtype=torch.float64)", "{a} * torch.rand(4)", "{a}.float().double()",
     "torch.zeros(4, 4, dtype=torch.float64, requires_grad=True)", "{a}.detach() * {b}",
+    # Custom Functions.
+    "square({a})", "Keep.apply({a}, self.is_oracle)", "Both.apply({a})[0]", "Both.apply({a})[1]",
+    # Calls that give tuples.
+    "{a}.max(1, keepdim=True).values * {b}", "torch.var_mean({a}, 0)[0] * {b}",
+    "{a}.topk(4, 1)[0]", "self.cell({a}.double(), ({b}.double(), x))[1]",
+    "self.cell({a}.double())[0]", "self.attend(x, x, {a}.double())[1]", "self.gru({a}.double())[0]",
+    "{a}[torch.where(self.mask[0] | True)[0]]",
+    # Sparse and NumPy-backed tensors.
+    "torch.sparse.mm(self.sparse, {a}.double())", "({a} * self.mask).to_sparse().to_dense()",
+    "{a} * self.table", "torch.from_numpy(np.full((4, 4), 0.5))",
+    # A hook that keeps a tensor, and another thread.
+    "self.watched({a})", "self.watched({a}) * self.kept[0]", "self.in_thread(lambda: {a}.tanh())",
 ]  # fmt: skip
 ALIASES = [
     "{a}", "{a}.t()", "{a}.T", "{a}.contiguous()", "{a}.reshape(2, 8).reshape(4, 4)", "{a}[:]",
     "{a}.double()", "{a}.view_as({a})", "self.same({a})", "{a}.mul_(0.5)", "self.act({a})",
     "torch.stack([{a}, {b}]).unbind(0)[1]", "torch.cat([{a}, {b}], 1).chunk(2, 1)[0]",
     "Pass.apply({a})", "self.hooked({a}.double())", "Double.apply({a})",
+    "self.in_thread(lambda: {a}.t())",
 ]  # fmt: skip
 WRITES = [
     "{a} += {b}.sin()", "{a} *= {b}.cos()", "{a} -= 0.25", "{a}.tanh_()", "{a}.sigmoid_()",
@@ -35,9 +49,31 @@ WRITES = [
     "with torch.no_grad(): {a}.mul_(0.9)", "{a}.data.add_(0.1)", "{a}.detach().mul_(1.1)",
     "with torch.no_grad(): self.scale.mul_(0.9)",
     "{a} = {a}.float(); {a} += {b}.cos(); {a} = {a}.double()",
+    "self.table.mul_(0.9)", "self.sparse.mul_(0.9)", "{a}.detach().numpy()[0] *= 0.5",
+    "self.in_thread(lambda: {a}.mul_(0.5))", "p, q = Both.apply({a}); p *= 2; {a} = p * q",
+    "p, q = {a}.sort(1); p *= 2; {a} = p + q",
 ]  # fmt: skip
 
+# A model gets only the parts that its forward names, which keeps each program cheap.
+PARTS = {
+    "hooked": "nn.Linear(4, 4); self.hooked.register_full_backward_hook(lambda *_: None)",
+    "watched": "nn.Tanh(); self.watched.register_forward_hook(lambda *a: self.kept.append(a[2]))",
+    "norm": "nn.BatchNorm1d(4)",
+    "act": "nn.ELU(inplace=True)",
+    "smooth": "nn.Tanh()",
+    "same": "nn.Identity()",
+    "cell": "nn.LSTMCell(4, 4)",
+    "gru": "nn.GRU(4, 4)",
+    "attend": "nn.MultiheadAttention(4, 1)",
+    "sparse": "torch.eye(4, dtype=torch.float64).roll(1, 0).to_sparse()",
+    "table": "torch.from_numpy(np.linspace(0.5, 1.5, 4))",
+}
+
 TEMPLATE = """\
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -75,16 +111,52 @@ class Double(torch.autograd.Function):
         return gradient * 2
 
 
+class Keep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, copies):
+        ctx.x = x.clone() if copies else x
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.x.cos(), None
+
+
+class Both(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        sine, cosine = x.sin(), x.cos()
+        ctx.save_for_backward(sine, cosine)
+        return sine, cosine
+
+    @staticmethod
+    def backward(ctx, of_sine, of_cosine):
+        sine, cosine = ctx.saved_tensors
+        return of_sine * cosine - of_cosine * sine
+
+
+square = Square.apply
+
+
 class Model(nn.Module):
+    is_oracle = False
+
     def __init__(self):
         super().__init__()
-        self.fc, self.hooked, self.norm = nn.Linear(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4)
-        self.act = nn.ELU(inplace=True)
-        self.smooth, self.same = nn.Tanh(), nn.Identity()
+        self.fc, self.kept = nn.Linear(4, 4), []
+{parts}
         self.register_buffer("scale", torch.rand(4) + 0.5)
         self.register_buffer("mask", torch.rand(4, 4) < 0.3)
         self.double()
-        self.hooked.register_full_backward_hook(lambda *_: None)
+
+    def in_thread(self, work):
+        def run(grad_enabled):
+            hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy)
+            with torch.set_grad_enabled(grad_enabled), hooks if self.is_oracle else nullcontext():
+                return work()
+
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(run, torch.is_grad_enabled()).result()
 
     def forward(self, x):
         v0 = self.fc(x)
@@ -107,10 +179,17 @@ def programs(draw):
         lines.append(line)
     outputs = draw(st.lists(st.sampled_from(names[1:]), max_size=2)) + [f"{names[-1]} * v0"]
     body = "\n".join(" " * 8 + line for line in lines)
-    return TEMPLATE.format(body=body, outputs=", ".join(outputs) + ",")
+    used = (name for name in PARTS if f"self.{name}" in body)
+    parts = "\n".join(f"        self.{name} = {PARTS[name]}" for name in used)
+    return TEMPLATE.format(parts=parts, body=body, outputs=", ".join(outputs) + ",")
 
 
 _numbers = itertools.count()
+
+
+@functools.lru_cache(maxsize=4)
+def _compiled(source, path):
+    return compile(source, path, "exec")
 
 
 def load(path):
@@ -118,17 +197,17 @@ def load(path):
     module = importlib.util.module_from_spec(
         importlib.util.spec_from_file_location(f"program_{next(_numbers)}", path)
     )
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    exec(_compiled(path.read_bytes(), path), vars(module))
     sys.modules.pop(module.__name__, None)
-    torch.manual_seed(0)
+    torch.default_generator.manual_seed(0)
     return module.Model()
 
 
 def two_calls(model, inputs):
-    """The outputs and the written arguments of two calls, before any backward."""
-    torch.manual_seed(1)
+    """The outputs, the written arguments and what hooks kept, of two calls before any backward."""
+    torch.default_generator.manual_seed(1)
     arguments = [tensor.clone() for tensor in inputs]
-    return [tensor for x in arguments for tensor in (*model(x), x)]
+    return [tensor for x in arguments for tensor in (*model(x), x)] + model.kept
 
 
 def loss_of(tensors):

@@ -65,6 +65,22 @@ def is_method(callee: Any) -> bool:
     return name.startswith("Tensor.") and name not in ("Tensor.__getitem__", "Tensor.__setitem__")
 
 
+@cache
+def apply_of(function: Any) -> Callable[..., Any]:
+    """The callee that stands for `function.apply`, a custom Function's.
+
+    fx prints every `apply` under one name, and cannot find it again.
+    """
+
+    def apply(*args: Any) -> Any:
+        return function.apply(*args)
+
+    apply.__name__ = apply.__qualname__ = function.__name__
+    apply.__module__ = "apply"
+    apply.function = function  # type: ignore[attr-defined]
+    return apply
+
+
 def short_name(function: Callable[..., Any]) -> str:
     return name_of(function).partition(".")[2]
 

@@ -5,20 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-import torch
 from torch import nn
 
+from ..backends.source.constructors import with_layer_places
 from ..capture.models import forward_of
+from ..capture.recorded.monitor import Monitor
 from ..capture.symbolic.isolation import collection_paused
 from ..capture.symbolic.signature import Call, Signature
 from ..errors import UsageError
-from ..ir.hazard import Hazard, Obstacle, Unexamined, merged
-from ..pipeline import Analysis, in_mode, trace_and_plan, trace_any_shape, trace_each_mode
+from ..ir.hazard import Obstacle, Unexamined, merged
+from ..pipeline import Analysis, PlannedTrace, in_mode, plan_run, trace_any_shape, trace_each_mode
 from ..report.report import Report
-from .trial import observe, trial
+from .trial import observe
 
 
 def report_on(model: nn.Module, examples: Call | None, built_in: str | None) -> Report:
+    """`built_in` is the file that builds the model, where a bare `Sequential` may be found."""
     extras = nn.Module()
     with collection_paused():
         general = trace_any_shape(model, examples, extras)
@@ -33,6 +35,7 @@ def report_on(model: nn.Module, examples: Call | None, built_in: str | None) -> 
     for analysis in graphs:
         tiers.setdefault(analysis.mode, analysis.obstacle)
 
+    files = [built_in] if built_in else []
     failed = any(analysis.trace.failed for analysis in (*general, *own))
     unexamined = [Unexamined.after_internal_error("tracing")] if failed else []
 
@@ -42,46 +45,50 @@ def report_on(model: nn.Module, examples: Call | None, built_in: str | None) -> 
         traces += [] if complete else list(_parts_of(model))
         hazards = [hazard for analysis in traces for hazard in analysis.hazards.values()]
         return Report(
-            merged(hazards),
+            with_layer_places(merged(hazards), [model], files),
             tiers,
             graphs,
-            lambda: traces,
+            lambda: [*traces],
             built_in,
             complete,
             has_examples=False,
             unexamined=unexamined,
         )
 
-    hazards = [hazard for analysis in own for hazard in _hazards_of(model, analysis, own[0])]
+    symbolic = [analysis for analysis in own if analysis.trace.obstacle is None]
+    runs = _trial_runs(model, own)
+    found = [hazard for analysis in symbolic for hazard in analysis.hazards.values()]
+    traced_lines = {hazard.written_at for hazard in found}
+    for analysis, monitor in runs.items():
+        # A run after a whole trace is there for what happens in backward, and adds only that.
+        known = traced_lines if analysis in symbolic else ()
+        found += [hazard for hazard in monitor.log.hazards if hazard.written_at not in known]
+        unexamined += monitor.log.unexamined
+    logs = [(monitor.run, monitor.log.hazards) for monitor in runs.values()]
+
+    def all_traces() -> list[PlannedTrace]:
+        return [*symbolic, *(planned for log in logs for planned in plan_run(*log))]
+
     return Report(
-        merged(hazards),
+        with_layer_places(merged(found), [model], files),
         tiers,
         graphs,
-        lambda: [_recorded(model, a) for a in own],
+        all_traces,
         built_in,
         unexamined=unexamined,
     )
 
 
-def _hazards_of(model: nn.Module, analysis: Analysis, present: Analysis) -> list[Hazard]:
-    if analysis.trace.obstacle is None:
-        return list(analysis.hazards.values())
-    # The examples need only fit the present mode: a detector wants targets in train mode alone.
-    with in_mode(model, analysis.flags), suppress(*() if analysis is present else (UsageError,)):
-        return observe(model, analysis.call)
-    return []
-
-
-def _recorded(model: nn.Module, analysis: Analysis) -> Analysis:
-    """The record of one run on the examples, which any forward has, traceable or not."""
-    with in_mode(model, analysis.flags), trial(model, analysis.call) as call:
-        if any(map(nn.parameter.is_lazy, model.parameters())):
-            with (
-                torch.no_grad(),
-                suppress(Exception),
-            ):  # The record will say what failed.
-                model(*call.args, **call.kwargs)
-        return trace_and_plan(model, call, nn.Module(), shape_specialized=True, lenient=True)
+def _trial_runs(model: nn.Module, analyses: list[Analysis]) -> dict[Analysis, Monitor]:
+    """A real run for each mode that has no whole trace, or a custom backward that may write."""
+    runs = {}
+    for analysis in analyses:
+        if analysis.trace.obstacle or any(op.saves_last for op in analysis.trace.ops):
+            # The examples need only fit the present mode: a detector wants targets to train.
+            is_needed = analysis is analyses[0] and analysis.trace.obstacle is not None
+            with in_mode(model, analysis.flags), suppress(*() if is_needed else (UsageError,)):
+                runs[analysis] = observe(model, analysis.call)
+    return runs
 
 
 def _parts_of(model: nn.Module) -> Iterator[Analysis]:

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from ..backends.runtime.handlers import new_scope
 from ..backends.runtime.policy import Policy
+from ..backends.source.constructors import with_layer_places
+from ..capture.recorded.log import RunLog
 from ..capture.recorded.monitor import Monitor
-from ..ir.hazard import Hazard
+from ..ir.hazard import Hazard, HazardLog
+from ..pipeline import PlannedTrace, plan_run
 from ..report.report import Report
 
 
@@ -27,10 +31,15 @@ def diagnosis(
         on_backward: Is called after each outermost backward pass that has succeeded.
     """
     monitor = Monitor(keep_going, on_hazard, on_backward)
-    report = Report(monitor.log)
+    monitor.find_layers = with_layer_places
+    report = Report(monitor.log, traces=partial(_traces_of, monitor.run, monitor.log))
     try:
         with new_scope(Policy(monitors=(monitor,))).block():
             yield report
     finally:
-        monitor.on_hazard = None
+        monitor.on_hazard, monitor.run.is_on = None, False
         report.close()
+
+
+def _traces_of(run: RunLog, found: HazardLog) -> list[PlannedTrace]:
+    return plan_run(run, found.hazards)

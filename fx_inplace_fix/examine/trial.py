@@ -20,7 +20,7 @@ from ..capture.symbolic.signature import Call, Signature
 from ..compat.torch_private import tree_map_only
 from ..effects.calls import map_tensors
 from ..errors import InplaceError, UsageError
-from ..ir.hazard import REFUSED, Hazard
+from ..ir.hazard import REFUSED
 from ..ir.site import call_model
 
 
@@ -80,8 +80,8 @@ def tensors_of(output: Any) -> list[Tensor]:
     return [value for value in reachable([output], False) if isinstance(value, Tensor)][::-1]
 
 
-def observe(model: nn.Module, examples: Call) -> list[Hazard]:
-    """The hazards of two calls and their backward pass. The second shows the next call's writes."""
+def observe(model: nn.Module, examples: Call) -> Monitor:
+    """Watches two calls and their backward pass. The second shows the next call's writes."""
     monitor = Monitor(keep_going=True)
     with trial(model, examples) as first, suppress(InplaceError):
         second = Call(*tree_map_only(Tensor, Copies(), (first.args, first.kwargs)))
@@ -91,7 +91,7 @@ def observe(model: nn.Module, examples: Call) -> list[Hazard]:
             except RuntimeError:
                 if not any(hazard.cause in REFUSED for hazard in monitor.log.hazards):
                     raise
-                return monitor.log.hazards
+                return monitor
             with suppress(Exception):  # Some models cannot be called twice on one cache.
                 call_model(model, *second.args, **second.kwargs)
             outputs = [output for output in outputs if output.requires_grad]
@@ -100,4 +100,4 @@ def observe(model: nn.Module, examples: Call) -> list[Hazard]:
             except RuntimeError:
                 if not monitor.log.hazards:  # Otherwise they are the likely reason.
                     raise
-    return monitor.log.hazards
+    return monitor

@@ -84,7 +84,6 @@ class Value:
     """The value that this one is a differentiable view of, or else itself."""
     hidden: bool = field(init=False)
     """Whether it was reached through `.data`, so that autograd misses writes to it."""
-    node: Any = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         source = self.sources[0] if self.sources else None
@@ -167,7 +166,6 @@ class OpRecord:
     passage: Passage | None = None
     saves_last: bool = False
     """A custom Function saves its operands as they are after its own writes."""
-    node: Any = field(default=None, init=False)
 
     @property
     def is_layer(self) -> bool:

@@ -9,11 +9,10 @@ from typing import Any
 import networkx as nx
 from torch import fx
 
-from ..analysis.hazards import Conflict
-from ..analysis.planner import Finding
 from ..ir.hazard import Hazard
+from ..ir.plan import Conflict, Finding
 from ..ir.trace import Value
-from ..pipeline import Analysis
+from ..pipeline import Analysis, PlannedTrace
 from .text import printable
 
 MAX_ALIASES = 6  # A longer chain of views is shortened, so that a picture stays readable.
@@ -28,16 +27,21 @@ COLOURS = {
 
 @dataclass(frozen=True)
 class Pictures:
+    """The dataflow around a hazard. There is an `after` only where a graph was repaired."""
+
     before: nx.DiGraph[str]
     after: nx.DiGraph[str] | None
 
 
-def pictures_of(hazard: Hazard, analyses: Sequence[Analysis]) -> Pictures:
+def pictures_of(hazard: Hazard, analyses: Sequence[PlannedTrace]) -> Pictures:
+    """From the trace that has the hazard, or else a sketch of its two ops."""
     for is_same in (_same_lines, _same_write):
         for analysis in analyses:
             for finding, traced in analysis.hazards.items():
                 if is_same(hazard, traced):
-                    return _from_trace(finding, analysis)
+                    if isinstance(analysis, Analysis):
+                        return _from_graph(finding, analysis)
+                    return Pictures(_from_ops(finding, analysis), None)
     return Pictures(_sketch(hazard), None)
 
 
@@ -49,7 +53,30 @@ def _same_write(a: Hazard, b: Hazard) -> bool:
     return a.written_at == b.written_at and bool(a.saver) == bool(b.saver)
 
 
-def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
+def _from_ops(finding: Finding, planned: PlannedTrace) -> nx.DiGraph[str]:
+    """A recorded run has no graph, so this draws the ops that make, save and write the tensor."""
+    start = finding.save.value if isinstance(finding, Conflict) else finding.blocker
+    chain = _chain(planned, start, finding.target)
+    roles = {value.op: "alias" for value in chain if value.op}
+    if isinstance(finding, Conflict):
+        roles[finding.save.op] = "saver"
+    roles[finding.writer] = "write"
+    drawing: nx.DiGraph[str] = nx.DiGraph()
+    for op in sorted(roles, key=lambda op: op.index):
+        label = f"{op.site.module} ({op.name})" if op.is_layer else op.name
+        drawing.add_node(f"op {op.index}", label=label, role=roles[op])
+        for value in (value for value in op.operands if value in chain):
+            source = f"op {value.op.index}" if value.op else f"tensor {value.name}"
+            if value.op is None:
+                drawing.add_node(source, label=value.name, role="alias")
+            drawing.add_edge(source, f"op {op.index}")
+    if isinstance(finding, Conflict):
+        ends = f"op {finding.writer.index}", f"op {finding.save.op.index}"
+        drawing.add_edge(*ends, clash="overwrites what it saved")
+    return drawing
+
+
+def _from_graph(finding: Finding, analysis: Analysis) -> Pictures:
     start = finding.save.value if isinstance(finding, Conflict) else finding.blocker
     nodes = analysis.trace.nodes
     chain = _chain(analysis, start, finding.target)
@@ -86,7 +113,7 @@ def _from_trace(finding: Finding, analysis: Analysis) -> Pictures:
     )
 
 
-def _chain(analysis: Analysis, start: Value, end: Value) -> list[Value]:
+def _chain(analysis: PlannedTrace, start: Value, end: Value) -> list[Value]:
     """The aliases that lead from the saved tensor to the written one."""
     graph = analysis.flow.graph
     aliases = nx.subgraph_view(graph, filter_edge=lambda a, b: graph[a][b]["reason"] == "alias")

@@ -125,7 +125,23 @@ class Dispatcher:
         self, specialization: Specialization, values: Any, forward: Method, args: Any, kwargs: Any
     ) -> Any:
         """Runs the user's forward the safe way, and trusts the trace if it has foreseen that."""
-        output, causes = self._guarded(forward, args, kwargs)
+        expected, difference = specialization.expected, None
+
+        def compared() -> Any:
+            nonlocal difference
+            assert expected is not None
+            output, difference = expected.compare(
+                self.model, values, lambda: forward(*args, **kwargs)
+            )
+            return output
+
+        method = forward if expected is None else lambda *_, **__: compared()
+        output, causes = self._guarded(method, args, kwargs)
+        if difference is not None:
+            self.specializations = [s for s in self.specializations if s is not specialization]
+            self._obstacle = f"its graph differs from a real call: {difference}"
+            self._log(self._obstacle)
+            return output
         if causes & _UNTRACED_CAUSES or (causes and not specialization.runs_graph):
             specialization.needs_guard = True
         specialization.is_trusted = True

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 
 from ..backends.runtime.hooks import any_tensor_is_saved
 from ..capture.recorded.saved import is_saved
+from ..capture.symbolic.match import ExpectedCall
 from ..capture.symbolic.preconditions import Location
 from ..capture.symbolic.signature import Signature, input_signature
 from ..effects.tensors import refusal, storage_of
@@ -36,6 +37,8 @@ class Specialization:
         self.graph = analysis.repaired
         self.code = GraphCode(self.graph, model, self.extras)
         self.runs_graph = bool(analysis.plan.repairs)
+        self.expected = ExpectedCall(trace) if self.runs_graph else None
+        """What the first call must do, op for op, before the graph may take its place."""
         self.is_trusted = False
         """Whether a real call has borne the trace out."""
 

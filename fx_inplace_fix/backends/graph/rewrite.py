@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import fx, nn
 
-from ...analysis.planner import Plan
 from ...capture.symbolic.proxies import add_extra
 from ...capture.symbolic.recorder import add_call
 from ...capture.symbolic.result import SymbolicTrace
@@ -18,6 +17,7 @@ from ...ir.plan import (
     CopyOperand,
     CopyResult,
     OutOfPlace,
+    Plan,
     Repair,
     SeparateViews,
     WriteViaCopy,

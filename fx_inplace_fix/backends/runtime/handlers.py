@@ -101,6 +101,13 @@ def _on_context(scope: Scope, initialize: Handler, context: Any) -> None:
 
 
 def _on_function(scope: Scope, apply: Handler, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    log = scope.policy.run_log
+    if log is None:
+        return _apply(scope, apply, function, args, kwargs)
+    return log.function(partial(_apply, scope, apply), function, args, kwargs)
+
+
+def _apply(scope: Scope, apply: Handler, function: Any, args: Any, kwargs: Any) -> Any:
     if function is CheckpointFunction:
         args = (_checkpointed(scope, args[0]).reentrant, *args[1:])
     refused, may_repair = scope.refused, scope.policy.may_repair
@@ -157,6 +164,13 @@ def _apply_in_place(scope: Scope, function: Any, apply: Handler, args: Any, targ
 
 
 def _on_module(scope: Scope, call: Handler, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    log = scope.policy.run_log
+    if log is None:
+        return _call_module(scope, call, module, args, kwargs)
+    return log.module(partial(_call_module, scope, call), module, args, kwargs)
+
+
+def _call_module(scope: Scope, call: Handler, module: nn.Module, args: Any, kwargs: Any) -> Any:
     outer, monitors = running.within, scope.policy.monitors
     try:
         if monitors and outer is None:

@@ -56,6 +56,7 @@ class SavedTensorHooks:
     def __init__(self, state: ScopeState) -> None:
         self.policy, self.exposed, self.exported = state.policy, state.exposed, state.exported
         self.has_other_threads = any(m.has_other_threads for m in self.policy.monitors)
+        self.run_log = self.policy.run_log
         self.recomputed: list[SavedTensor] = []
         self.on_complex: Callable[[], None] | None = None
 
@@ -71,6 +72,8 @@ class SavedTensorHooks:
         """Makes `saved`, the new record of `tensor`, known to the writes that follow."""
         if self.policy.monitors:
             note_save(saved, tensor, self.has_other_threads)
+            if self.run_log is not None and saved.evidence is not None:
+                saved.evidence.call = self.run_log.save(tensor)
         else:
             track(saved)
         if tensor.is_complex() and self.on_complex is not None:

@@ -73,6 +73,7 @@ class WriteInterception(TorchFunctionMode):
         super().__init__()
         self.state, self.refused, self.views = state, refused, refused.views
         self.monitors, self.may_repair = state.policy.monitors, state.policy.may_repair
+        self.run_log = state.policy.run_log
         self.is_open = True
 
     def __torch_function__(
@@ -96,7 +97,10 @@ class WriteInterception(TorchFunctionMode):
         outer = running.function, running.operands
         try:
             running.function, running.operands = function, args
-            result = self._call(function, args, kwargs)
+            if self.run_log is None:
+                result = self._call(function, args, kwargs)
+            else:
+                result = self.run_log.op(self._call, function, args, kwargs)
         finally:
             running.function, running.operands = outer
         if torch.is_inference_mode_enabled():

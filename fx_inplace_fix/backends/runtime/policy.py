@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, UntypedStorage
 
+from ...capture.recorded.log import RunLog
 from ...capture.recorded.monitor import Monitor
 from ...capture.recorded.saved import SavedTensor
 from ...ir.hazard import NEVER_REPAIRED, Cause, Hazard
@@ -44,6 +45,11 @@ class Policy:
     def keeps_going(self) -> bool:
         """Whether every hazard is repaired, and reported too."""
         return any(monitor.keep_going for monitor in self.monitors)
+
+    @property
+    def run_log(self) -> RunLog | None:
+        """That of the innermost monitor. What is repaired on request needs no patch."""
+        return self.monitors[-1].run if self.monitors and not self.repairs else None
 
     @property
     def may_repair(self) -> bool:

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from ...compat.torch_private import version_of
 from ...ir.hazard import Cause
 from ...ir.site import Instruction, Spot, call_model, is_model_code
+from .entries import Call
 
 _INDICES = torch.int64, torch.int32
 Stack = tuple[Instruction, ...]
@@ -71,6 +72,8 @@ class Save:
     """The write to blame if the tensor has changed."""
     is_write_seen: bool = False
     """Whether that write raised the version, as one through `.data` does not."""
+    call: Call | None = None
+    """The saving call in the log of the run."""
     checksum: int | None = None
     """Of the saved values, if a write that leaves the version alone may have come since."""
     old_indices: Tensor | None = None

@@ -23,6 +23,7 @@ from ...ir.site import Spot, place_of, spot
 from .blame import Blame, Finding, lines_of
 from .checksums import checksum_of
 from .events import Save, Write, running, stack_now
+from .log import RunLog
 from .naming import Names
 from .passes import Passes, RunningPass
 from .saved import SavedTensor
@@ -60,6 +61,8 @@ class Monitor:
         self.log = HazardLog()
         self.find_layers: Callable[[list[Hazard], list[nn.Module]], list[Hazard]] | None = None
         """Adds the lines that made the hazards' layers, which takes a later stage's parser."""
+        self.run = RunLog(self._on_logging_error)
+        """What has run, for the traces that patches are made from."""
         self.has_other_threads = threading.active_count() > 1
         self.names = Names()
         self.made_in_inference: weakref.WeakKeyDictionary[Any, tuple[Any, Spot]]
@@ -76,6 +79,7 @@ class Monitor:
         self._root_gradients = gradients
         with self._examining("following the training loop"):
             self._running = self._history.begin(roots)
+        self.run.begin_backward(roots)
 
     def is_root_gradient(self, gradient: Tensor) -> bool:
         """Whether the caller of backward holds `gradient`, and no other branch needs to."""
@@ -89,7 +93,8 @@ class Monitor:
                 self._report_second_backward(ended, error)
             for key in list(self._passes):
                 self._report(self._passes.pop(key))
-        elif self.on_backward is not None:
+        self.run.end_backward()
+        if error is None and self.on_backward is not None:
             self.on_backward()
 
     def check(self, saved: SavedTensor, failure: str | None = None) -> None:
@@ -97,6 +102,8 @@ class Monitor:
         save = saved.evidence
         if save is None or save.tensor is None:
             return
+        if save.call is not None:
+            self.run.read(save.call)
         has_moved = save.has_moved()
         is_noticed = bool(failure) or (has_moved and saved.is_checked)
         if save.checksum is not None and not is_noticed:
@@ -140,9 +147,15 @@ class Monitor:
         if hazard.layer and self.find_layers is not None and hazard not in self.log:
             with self._examining("finding the line that made a layer"):
                 (hazard,) = self.find_layers([hazard], list(self.names.roots))
-        if self.log.add(hazard) and self.on_hazard is not None:
-            self.on_hazard(hazard)
+        if self.log.add(hazard):
+            self.run.note_hazard()
+            if self.on_hazard is not None:
+                self.on_hazard(hazard)
         return hazard
+
+    def _on_logging_error(self, error: Exception) -> None:
+        self.log.skip(Unexamined.after_internal_error("recording the run"))
+        report_internal_error("recording the run", error)
 
     def _end_pass(self, key: int) -> None:
         met = self._passes.pop(key, None)

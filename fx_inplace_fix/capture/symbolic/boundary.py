@@ -50,7 +50,7 @@ class Inputs:
         for name, value in bound.items():
             if id(value) in given or type(value) in CONSTANTS:
                 self._unpack(value, nodes[name], name)
-            elif not recorder.lenient and next(tensors_in(value), None) is not None:
+            elif next(tensors_in(value), None) is not None:
                 raise Untraceable(f"the default of `{name}` is a tensor")
         self.args, self.kwargs = self._with_proxies((call.args, dict(call.kwargs)))
 
@@ -64,17 +64,17 @@ class Inputs:
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
                 part = self.graph.call_function(operator.getitem, (node, key))
                 self._unpack(item, part, f"{name}[{key!r}]")
-        elif not self.recorder.lenient:
+        else:
             raise Untraceable(f"the argument `{name}` is a {type(value).__name__}")
 
     def _proxy(self, tensor: Tensor, node: fx.Node, name: str) -> Tensor:
         shape_specialized = self.recorder.shape_specialized
-        if not (self.recorder.lenient or is_ordinary(tensor)):
+        if not is_ordinary(tensor):
             raise Untraceable(f"the argument `{name}` is a sparse, nested or subclassed tensor")
         value = Value(
             f"argument {name}",
             Origin.INPUT,
-            nbytes=tensor.nbytes if shape_specialized and tensor.layout is torch.strided else None,
+            nbytes=tensor.nbytes if shape_specialized else None,
             dtype=tensor.dtype if shape_specialized else None,
             leaf=shape_specialized and tensor.requires_grad and tensor.is_leaf,
             tracked=tensor.requires_grad or not shape_specialized,
@@ -118,8 +118,6 @@ def add_output(recorder: Recorder, output: Any, existed: Callable[[Any], bool]) 
         if dataclasses.is_dataclass(value) or kind in (OrderedDict, SimpleNamespace):
             items = dict(value) if isinstance(value, dict) else {}
             return graph.call_function(_builder(kind), (argument(items), argument({**vars(value)})))
-        if recorder.lenient:
-            return [argument(tensor) for tensor in tensors_in(value)]
         raise Untraceable(f"forward returns a {kind.__name__}")
 
     graph.output(argument(output))

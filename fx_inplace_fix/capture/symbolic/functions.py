@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from ...effects.calls import tensors_in
+from ...effects.calls import apply_of, tensors_in
 from ...ir.trace import Alias, OpRecord, Origin, Value
 from .outcome import result_name, written_in_place
 from .proxies import Example
 from .recorder import Recorder
 from .result import Untraceable
-from .variables import variables_now
 from .watch import for_model, paused
 
 
@@ -43,18 +40,6 @@ class _Context:
         """Concerns backward alone."""
 
 
-@cache
-def _node_target(function: Any) -> Callable[..., Any]:
-    """fx prints every `apply` under one name, and cannot find it again."""
-
-    def apply(*args: Any) -> Any:
-        return function.apply(*args)
-
-    apply.__name__ = apply.__qualname__ = function.__name__
-    apply.__module__ = "apply"
-    return apply
-
-
 def record_function(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> Any:
     """Traces the Function's forward to learn its effects, and keeps only the call."""
     proxies = recorder.proxies
@@ -75,10 +60,10 @@ def record_function(recorder: Recorder, function: Any, args: tuple[Any, ...]) ->
         inner = recorder.ops[first:]
         del recorder.ops[first:]
         _erase_after(recorder.graph, last_node)
-        target = _node_target(function)
+        target = apply_of(function)
         op = recorder.add_op(target, recorder.graph.call_function(target, arguments), args, {})
         op.differentiable = [proxies[a].value for a, n in zip(args, context.needs_input_grad) if n]
-        op.saves_last, op.variables = True, variables_now(proxies)
+        op.saves_last, op.variables = True, recorder.variables()
         return _Summary(recorder, op, inner, context).proxies(output, args)
 
 

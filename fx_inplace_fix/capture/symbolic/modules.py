@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from types import FunctionType
 from typing import Any
 
 import torch
@@ -12,9 +11,10 @@ from torch import Tensor, nn
 from torch.utils.hooks import BackwardHook
 
 from ...compat import torch_private as private
-from ...effects import calls, table
-from ...ir.site import Owner, here, owner_of
+from ...effects import calls
+from ...ir.site import here
 from ...ir.trace import Alias, OpRecord, Passage, Value
+from ..models import is_stock, is_stock_layer
 from .preconditions import Preconditions
 from .proxies import Example, is_proxy
 from .recorder import Recorder
@@ -35,14 +35,12 @@ class Modules:
         self.known: dict[int, tuple[nn.Module, bool, bool]] = {}
         """It keeps each module alive, so that one made in forward never shares its id."""
 
-    def call(self, proceed: Callable[..., Any], module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
         with paused():
             if id(module) not in self.known:
                 self.known[id(module)] = module, *self._admit(module)
             _, is_layer, hooked = self.known[id(module)]
-            forward = (
-                module.forward if self.recorder.lenient else self.globals.around(module.forward)
-            )
+            forward = self.globals.around(module.forward)
 
         def inner(*args: Any, **kwargs: Any) -> Any:
             if is_layer:
@@ -54,16 +52,14 @@ class Modules:
             else:
                 output = for_model(forward, *args, **kwargs)
             with paused():
-                if hooked or _is_stock(module):
+                if hooked or is_stock(module):
                     self._note_passage(self.recorder.ops[first:], args, output)
             return output
 
         running = self.recorder.running
         running.append(self.proxies.paths.get(id(module), type(module).__name__))
         try:
-            if not self.recorder.lenient:
-                return inner(*args, **kwargs)
-            return _with_forward_hooks(proceed, module, inner, args, kwargs)
+            return inner(*args, **kwargs)
         finally:
             running.pop()
 
@@ -72,13 +68,12 @@ class Modules:
         state = vars(module)
         full, before, non_full = private.backward_hooks_of(module)
         hooked = bool(full or before)
-        if not self.recorder.lenient:
+        if non_full or any(state[hooks] for hooks in private.FORWARD_HOOKS):
             name = self.proxies.paths.get(id(module), type(module).__name__)
-            if non_full or any(state[hooks] for hooks in private.FORWARD_HOOKS):
-                raise Untraceable(f"`{name}` has a hook that may read or write any tensor")
-        if "forward" in state and self.proxies.tracker:
+            raise Untraceable(f"`{name}` has a hook that may read or write any tensor")
+        if "forward" in state:
             self.proxies.tracker.visit(state["forward"], "forward")
-        is_layer = "forward" not in state and _is_stock_layer(module) and not _is_traced(module)
+        is_layer = "forward" not in state and is_stock_layer(module) and not _is_traced(module)
         for part in module.modules() if is_layer else [module]:
             self.preconditions.called(part, hooked and part is module)
             for name in (*calls.SWITCHES, "p", "activation") if is_layer else ():
@@ -154,61 +149,7 @@ class Modules:
         return tuple(passed(position, item) for position, item in enumerate(items))
 
 
-def _with_forward_hooks(call: Any, module: nn.Module, inner: Any, args: Any, kwargs: Any) -> Any:
-    """Runs the module's forward hooks as ordinary code, around `inner` in place of its forward."""
-    state = vars(module)
-    own = {name: state[name] for name in ("forward", *private.BACKWARD_HOOKS) if name in state}
-
-    def restore() -> None:
-        state.pop("forward", None)
-        state.update(own)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        restore()
-        return inner(*args, **kwargs)
-
-    state.update({name: {} for name in private.BACKWARD_HOOKS}, forward=forward)
-    try:
-        return call(module, *args, **kwargs)
-    finally:
-        restore()
-
-
-def _is_stock_layer(module: nn.Module) -> bool:
-    """Whether the table's row for this class describes this instance, with all its parts."""
-    if not _is_stock(module) or table.row(calls.key_of(module, {})) is None:
-        return False
-    hooks = (*private.FORWARD_HOOKS, *private.BACKWARD_HOOKS)
-    parts = list(module.modules())
-    functions = (v for part in parts for v in vars(part).values() if callable(v))
-    return (
-        all(map(_is_unpatched, {type(part) for part in parts}))
-        and all(
-            _is_stock(part)
-            and not any(vars(part).get(name) for name in ("inplace", "forward", *hooks))
-            for part in parts[1:]
-        )
-        and all(getattr(function, "__module__", "").startswith("torch.") for function in functions)
-    )
-
-
 def _is_traced(layer: nn.Module) -> bool:
     """Whether forward has built `layer` from stand-ins, as in `nn.Upsample(x.shape[2:])`."""
     settings = calls.leaves_in([vars(part) for part in layer.modules()])
     return any(isinstance(setting, Symbol) or is_proxy(setting) for setting in settings)
-
-
-def _is_unpatched(cls: type[nn.Module]) -> bool:
-    """Whether the forward, and the methods and functions that it names, are torch's own."""
-    names = [
-        "forward",
-        "__call__",
-        *getattr(getattr(cls.forward, "__code__", None), "co_names", ()),
-    ]
-    found = (getattr(owner, name, None) for name in names for owner in (cls, nn.functional))
-    files = (each.__code__.co_filename for each in found if isinstance(each, FunctionType))
-    return all(owner_of(file) is Owner.TORCH for file in files)
-
-
-def _is_stock(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.modules.")

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from ...compat import torch_private as private
 from ...effects import calls
+from ...effects.questions import QUESTIONS, SHAPE
 from ...effects.writes import MAKES_LEAF, is_collective
-from ...ir.trace import Origin, Value
+from ...ir.trace import Origin
 from .outcome import written_in_place
 from .preconditions import Preconditions
 from .recorder import Recorder
@@ -17,35 +18,9 @@ from .result import Untraceable
 from .symbols import Symbol
 from .watch import for_model
 
-_SHAPE = frozenset(
-    ["shape", "size", "dim", "ndim", "ndimension", "numel", "nelement", "__len__", "stride"]
-)
-_KIND = frozenset(
-    [
-        "dtype",
-        "device",
-        "is_cuda",
-        "is_cpu",
-        "is_meta",
-        "is_mps",
-        "is_floating_point",
-        "is_complex",
-        "element_size",
-        "itemsize",
-        "get_device",
-        "is_contiguous",
-        "is_nested",
-        "is_sparse",
-        "layout",
-    ]
-)
 # These hand a tensor, or its history, to code that a graph does not contain.
 _ESCAPES = frozenset(
     ["backward", "grad", "register_hook", "retain_grad", "grad_fn", "detach_", "share_memory_"]
-)
-# What these return sees later writes to the tensor.
-_LENDS_MEMORY = frozenset(
-    ["numpy", "__array__", "__dlpack__", "untyped_storage", "storage", "data_ptr"]
 )
 _READS_VALUES = frozenset(
     [
@@ -71,31 +46,24 @@ class Ops:
 
     def __init__(self, recorder: Recorder, preconditions: Preconditions) -> None:
         self.recorder, self.proxies, self.preconditions = recorder, recorder.proxies, preconditions
-        self.lenient = recorder.lenient
-        self.escaped: list[Value] = []
 
     def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = calls.short_name(function)
-        if name in _SHAPE or name in _KIND or name == "requires_grad":
+        if name in QUESTIONS:
             return self._metadata(function, name, (*args, *kwargs.values()))
         if name in MAKES_LEAF:
             return self._require_grad(args[0], *args[1:], **kwargs)
         if function is private.ASSERT:
             self.recorder.symbol(function, args, "nothing")
             return None
-        if name == "item" and not self.lenient:
+        if name == "item":
             self.recorder.hides_singleton = True
             return self.recorder.symbol(function, args, "the value of a tensor")
         if name in _ESCAPES or name.endswith("=") or is_collective(function):
-            if not self.lenient:
-                raise Untraceable(f"forward uses `{name}`, which a graph cannot stand in for")
-            self.escaped += [self.proxies[t].value for t in calls.tensors_in(args)]
-            return None
-        if name in _READS_VALUES and not self.lenient:
+            raise Untraceable(f"forward uses `{name}`, which a graph cannot stand in for")
+        if name in _READS_VALUES:
             raise Untraceable("forward needs the value of a tensor")
-        if name in _LENDS_MEMORY and self.lenient:
-            self.escaped.append(self.proxies[args[0]].value)
-        if not self.lenient and not _is_operator(function):
+        if not _is_operator(function):
             raise Untraceable(f"forward calls `{name}`")
         result = self.recorder.record(function, args, kwargs)
         if kwargs.get("requires_grad"):
@@ -106,7 +74,7 @@ class Ops:
     def _metadata(self, function: Any, name: str, args: Any) -> Any:
         traced = self.proxies[args[0]]
         example = traced.example
-        varies = example.dynamic and (name in _SHAPE or name == "is_contiguous")
+        varies = example.dynamic and (name in SHAPE or name == "is_contiguous")
         varies |= any(isinstance(dim, Tensor | Symbol) for dim in args[1:])
         if traced.real is not None and not varies:
             self.preconditions.layout_at(self.proxies.locations_of(traced)[0])
@@ -120,7 +88,7 @@ class Ops:
             if name == "requires_grad":
                 return traced.value.requires_grad
             return for_model(function, example.tensor, *args[1:])
-        self.recorder.hides_singleton |= name not in _SHAPE
+        self.recorder.hides_singleton |= name not in SHAPE
         about = f"the `{name}` of a tensor, which " + (
             "depends on data" if self.recorder.shape_specialized else "example inputs would give"
         )
@@ -129,9 +97,6 @@ class Ops:
     def _require_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         value = self.proxies[tensor].value
         if not requires_grad or value.identity.origin is not Origin.LOCAL:
-            if self.lenient:
-                value.identity.tracked = requires_grad
-                return tensor
             raise Untraceable("forward changes `requires_grad` of a tensor that it did not make")
         node = self.proxies.graph.call_method("requires_grad_", (self.proxies.node_of(tensor),))
         op = self.recorder.add_op(Tensor.requires_grad_, node, (tensor,), {})

@@ -90,7 +90,7 @@ class Outcome:
                 for i, part in enumerate(item)
             ]
             return rebuild_sequence(type(item), items, {})
-        if item is None or self.proxies.lenient:
+        if item is None:
             return item
         raise Untraceable(f"`{self.op.name}` gives a Python value that may depend on data")
 

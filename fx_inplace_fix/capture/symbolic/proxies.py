@@ -60,11 +60,10 @@ class Proxies:
         model: nn.Module,
         graph: fx.Graph,
         extras: nn.Module,
-        tracker: StateTracker | None,
+        tracker: StateTracker,
         shape_specialized: bool,
     ) -> None:
-        """Without `tracker`, the trace is lenient, and takes any tensor that it meets."""
-        self.shape_specialized, self.lenient = shape_specialized, tracker is None
+        self.shape_specialized = shape_specialized
         self.graph, self.extras, self.tracker = graph, extras, tracker
         self.paths = {id(module): path for path, module in model.named_modules()}
         self.names = {
@@ -95,7 +94,7 @@ class Proxies:
         traced = vars(tensor).get(_TRACED) or self.existing.get(id(tensor))
         if traced is not None:
             return traced
-        if self.tracker and id(tensor) not in self.tracker.seen:
+        if id(tensor) not in self.tracker.seen:
             raise Untraceable("forward makes a tensor in a way that a graph cannot repeat")
         return self._adopt(tensor, None)
 
@@ -139,21 +138,19 @@ class Proxies:
         return self.paths[id(module)]
 
     def locations_of(self, traced: Traced) -> list[Location]:
-        found = self.tracker.locations.get(id(traced.real), []) if self.tracker else []
+        found = self.tracker.locations.get(id(traced.real), [])
         return found or [traced.location or ({0: traced.real}, 0)]
 
     def _target_of(self, tensor: Tensor) -> str:
         for table, key in self.locations_of(self[tensor]):
-            if self.tracker and id(table) in self.tracker.owners:
+            if id(table) in self.tracker.owners:
                 return f"{self.path_of(self.tracker.owners[id(table)])}.{key}".removeprefix(".")
-        if not self.tracker and id(tensor) in self.names:
-            return self.names[id(tensor)]
         return add_extra(self.extras, "constant", tensor)
 
     def _adopt(self, tensor: Tensor, location: Location | None) -> Traced:
         storage = storage_of(tensor) if tensor.numel() else None
         twin = self.memories.get(storage)
-        found = self.tracker.locations.get(id(tensor)) if self.tracker else None
+        found = self.tracker.locations.get(id(tensor))
         value = Value(
             self.names.get(id(tensor), str(found[0][1]) if found else "a tensor kept by the model"),
             origin=Origin.PARAMETER if is_parameter(tensor) else Origin.STATE,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from numbers import Number
 from typing import Any
@@ -11,20 +12,20 @@ import torch
 from torch import Tensor, fx, nn
 
 from ...compat.tracing import any_autocast
-from ...effects import calls, table
+from ...effects import calls, table, twins
 from ...effects.devices import on_any_device
 from ...effects.facts import Effects
 from ...effects.layers import stand_in
 from ...effects.measure import Sample, measure
 from ...ir.site import place_of, spot
-from ...ir.trace import UNKNOWN, OpRecord, Site
+from ...ir.trace import UNKNOWN, OpRecord, Site, Variable
+from ..holders import holders_in, model_frames
 from ..sandbox import same_torch_stream
 from .outcome import TENSOR, Operands, Outcome
-from .proxies import Proxies, Traced
+from .proxies import Proxies, Traced, has_attributes, is_proxy
 from .result import Untraceable
 from .signature import CONSTANTS
 from .symbols import COMPARISONS, Pieces, Symbol
-from .variables import model_frames, variables_now
 from .watch import for_model
 
 MAX_OPS = 100_000
@@ -32,9 +33,11 @@ _INFER_DTYPE = torch.tensor, torch.as_tensor, torch.asarray
 
 
 class Recorder:
+    """Keeps the graph and the list of ops in step, and finds out what each call does."""
+
     def __init__(self, proxies: Proxies) -> None:
         self.proxies, self.graph = proxies, proxies.graph
-        self.shape_specialized, self.lenient = proxies.shape_specialized, proxies.lenient
+        self.shape_specialized = proxies.shape_specialized
         self.ops: list[OpRecord] = []
         self.depends_on_layouts = self.shape_specialized
         self.running = [""]
@@ -59,9 +62,9 @@ class Recorder:
             for tensor in calls.tensors_in(value)
         ]
         known = table.look_up(callee, slots, frozenset(slot for slot, _ in operands))
-        has_twin = bool(known and known.writes) and self._trusts_twin(known)
-        if has_twin and self.lenient:
-            has_twin = self._twin_keeps_layout(callee, args, given)
+        has_twin = twins.gives_same_values(known, self.proxies.on_cpu)
+        if has_twin and self.shape_specialized:
+            has_twin = twins.keeps_layout(callee, *calls.map_leaves(self._layout, (args, given)))
         result, effects = self._effects(callee, args, given, operands, known)
         self.has_symbols |= "*" in effects.returns and not self.shape_specialized
 
@@ -74,7 +77,7 @@ class Recorder:
         dynamic = self._has_dynamic_shape(callee, (args, given), operands, known)
         outcome = Outcome(self.proxies, op, effects, operands, dynamic)
         if out is not None or any(value not in op.fixed for value in op.writes):
-            op.variables = variables_now(self.proxies)
+            op.variables = self.variables()
         if out is not None:
             return outcome.into(out, result)
         return outcome.returned(result, [*calls.tensors_in([args, given])])
@@ -99,7 +102,7 @@ class Recorder:
             write_place=place,
             grad_enabled=torch.is_grad_enabled(),
             operands=[self.proxies[tensor].value for tensor in calls.tensors_in((args, kwargs))],
-            stack=tuple((frame.f_code, frame.f_lasti) for frame in model_frames()),
+            stack=tuple((frame.f_code, frame.f_lasti) for frame in model_frames(sys._getframe())),
             is_method=calls.is_method(callee),
             autocast=any_autocast(),
         )
@@ -107,6 +110,16 @@ class Recorder:
         node.meta["op"] = op
         self.ops.append(op)
         return op
+
+    def variables(self) -> list[Variable]:
+        """Those of the model's running frames that hold proxies."""
+        found = []
+        for holder in holders_in(model_frames(sys._getframe()), is_proxy):
+            values = [self.proxies[t].value for t in holder.tensors] if holder.is_all else None
+            # An attribute of a tensor may be read anywhere, and a copy would lack it.
+            at = None if any(map(has_attributes, holder.tensors)) else holder.instruction
+            found.append(Variable(holder.name, at, holder.depth, values, holder.is_tensor))
+        return found
 
     def symbol(self, function: Any, args: Sequence[Any], about: str) -> Symbol:
         """Records a call that gives a Python value."""
@@ -151,8 +164,6 @@ class Recorder:
             return self.graph.call_function(torch.Size, (tuple(leaf),))
         if _is_numpy_number(leaf):
             return self.graph.call_function(type(leaf), (leaf.item(),))
-        if self.lenient:
-            return f"<{type(leaf).__name__}>"
         raise Untraceable(f"forward passes a {type(leaf).__name__} to an op")
 
     def _node(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> fx.Node:
@@ -226,28 +237,16 @@ class Recorder:
                 traced.example.tensor = used[traced].detach()
         return result, effects
 
-    def _trusts_twin(self, known: Any) -> bool:
-        # Off the CPU, a fused out-of-place kernel may draw other random numbers.
-        return "no twin" not in known.traits and (
-            "random" not in known.traits or self.proxies.on_cpu
-        )
-
-    def _twin_keeps_layout(self, callee: Any, args: Any, kwargs: Any) -> bool:
-        """A graph restores dtype and strides at run time, but a source edit cannot."""
-        if isinstance(callee, nn.Module) or not args:
-            return True
-        function, kwargs = calls.out_of_place(callee, kwargs)  # type: ignore[misc]
-        args, kwargs = self.examples_in((args, kwargs))
-        with torch.random.fork_rng(devices=[]):
-            result, dense = function(*args, **kwargs), torch.empty_like(args[0], device="meta")
-        strides = zip(result.shape, result.stride(), dense.stride())
-        return result.dtype == dense.dtype and all(a == b or size == 1 for size, a, b in strides)
+    def _layout(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf.example if isinstance(leaf, Symbol) else leaf
+        traced = self.proxies[leaf]
+        example = traced.real if traced.example.tensor is None else traced.example.tensor
+        return None if example is None else twins.Layout.of(example)
 
     def _has_dynamic_shape(
         self, callee: Any, arguments: Any, operands: Operands, known: Effects | None
     ) -> bool:
-        if self.lenient:
-            return False
         if known is None or _symbols_in(arguments) or any(t.example.dynamic for _, t in operands):
             return True
         given = ((slot, traced) for slot, traced in operands if not slot.startswith("."))

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from types import BuiltinMethodType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...compat.patches import Handler, Interception
+from ...compat.patches import SET_ATTRIBUTE, Handler, Interception, assign_visibly
 from ...ir.site import is_model_code
 from .symbols import Symbol
 from .watch import for_model
@@ -84,18 +85,11 @@ def _sizes_as_tuple(skip: int) -> Handler:
     return handler
 
 
-def _set_attribute(original: Handler, tensor: Tensor, name: str, value: Any) -> None:
-    if name in ("real", "imag"):  # These two setters write without telling a torch function mode.
-        for_model(Tensor.__setitem__, getattr(tensor, name), ..., value)
-    else:
-        for_model(original, tensor, name, value)
-
-
 _FACTORIES = "zeros", "ones", "empty"
 FUNCTION_SHIMS: dict[Interception, Handler] = {
     **{Interception(math, name): _math for name in ("sqrt", "log", "ceil", "floor", "prod")},
     **{Interception(torch, name): _sizes_as_tuple(0) for name in (*_FACTORIES, "rand", "randn")},
     **{Interception(Tensor, f"new_{name}"): _sizes_as_tuple(1) for name in _FACTORIES},
     Interception(Tensor, "expand"): _sizes_as_tuple(1),
-    Interception(Tensor, "__setattr__"): _set_attribute,
+    SET_ATTRIBUTE: partial(for_model, assign_visibly),
 }

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import CheckpointFunction
 
 from ...compat import patches
 from ...compat import torch_private as private
@@ -45,7 +44,6 @@ def trace(
     extras: nn.Module,
     *,
     shape_specialized: bool,
-    lenient: bool = False,
 ) -> SymbolicTrace:
     """Traces `forward(*call.args, **call.kwargs)`, and leaves no mark on the model.
 
@@ -54,7 +52,7 @@ def trace(
     """
 
     def run() -> SymbolicTrace:
-        tracer = Tracer(model, extras, shape_specialized, lenient)
+        tracer = Tracer(model, extras, shape_specialized)
         return finally_undo(partial(tracer.run, model, forward, call), tracer.undo)
 
     if can_watch():
@@ -66,20 +64,14 @@ def trace(
 class Tracer(TorchFunctionMode):
     """Makes one trace. It joins the parts that record ops, modules, regions and Python state."""
 
-    def __init__(
-        self, model: nn.Module, extras: nn.Module, shape_specialized: bool, lenient: bool
-    ) -> None:
+    def __init__(self, model: nn.Module, extras: nn.Module, shape_specialized: bool) -> None:
         super().__init__()
-        self.lenient = lenient
         self.preconditions = Preconditions()
         self.tracker = StateTracker(self.preconditions, late_apply)
         self.globals = PrivateGlobals()
         self.side_effects = SideEffectCheck(self.tracker, self.globals)
-        self.watch = Watch() if lenient else self.side_effects
         self.graph = LinedGraph(forward_of(model))
-        self.proxies = Proxies(
-            model, self.graph, extras, None if lenient else self.tracker, shape_specialized
-        )
+        self.proxies = Proxies(model, self.graph, extras, self.tracker, shape_specialized)
         self.recorder = Recorder(self.proxies)
         self.modules = Modules(self.recorder, self.preconditions, self.globals)
         self.regions = Regions(self.proxies.graph)
@@ -92,8 +84,9 @@ class Tracer(TorchFunctionMode):
         }
         self.intercepted, self.quiet = patches.Intercepted(handlers | FUNCTION_SHIMS), QuietThread()
         self.restores: list[Callable[[], object]] = [
-            partial(Watch.__exit__, self.watch),
+            partial(Watch.__exit__, self.side_effects),
             mode_snapshot(),
+            self.intercepted.__exit__,
             self.quiet.__exit__,
             self.tracker.undo,
             autocast_snapshot(),
@@ -117,7 +110,7 @@ class Tracer(TorchFunctionMode):
             outputs=[],
             models=[model],
             shape_specialized=self.proxies.shape_specialized,
-            not_tensors=self.watch.not_tensors,
+            not_tensors=self.side_effects.not_tensors,
             graph=self.proxies.graph,
             nodes=self.proxies.nodes,
             preconditions=self.preconditions,
@@ -127,17 +120,16 @@ class Tracer(TorchFunctionMode):
             signature = Signature(forward)
             inputs = Inputs(self.recorder, signature, call)
             result.inputs = inputs.values
-            if not self.lenient:
-                self._admit(model)
-                self.tracker.visit((model, forward, torch.Tensor), "self")
-                for name, value in signature.bind(inputs.args, inputs.kwargs).items():
-                    self.tracker.visit(value, name)
+            self._admit(model)
+            self.tracker.visit((model, forward, torch.Tensor), "self")
+            for name, value in signature.bind(inputs.args, inputs.kwargs).items():
+                self.tracker.visit(value, name)
             output = self._call(forward, inputs)
             self.graph.is_running = False
             result.outputs = add_output(self.recorder, output, lambda v: id(v) in self.tracker.seen)
             alive = self.proxies.alive()
-            result.outputs += self.ops.escaped + [self.proxies[proxy].value for proxy in alive]
-            if not self.lenient and any(map(has_attributes, alive)):
+            result.outputs += [self.proxies[proxy].value for proxy in alive]
+            if any(map(has_attributes, alive)):
                 raise Untraceable(
                     "forward sets an attribute on a tensor", self.side_effects.attribute_store
                 )
@@ -151,8 +143,6 @@ class Tracer(TorchFunctionMode):
             result.obstacle, result.complete = _obstacle_of(error), False
             result.error = error.with_traceback(None)
         changed = self.tracker.undo()
-        for record, node in result.nodes.items():
-            record.node = node
         if changed is not None:
             place = (
                 self.side_effects.mutation
@@ -174,15 +164,13 @@ class Tracer(TorchFunctionMode):
             raise Untraceable("the model has a `forward` of its own")
 
     def _call(self, forward: Callable[..., Any], inputs: Inputs) -> Any:
-        forward = forward if self.lenient else self.globals.around(forward)
+        forward = self.globals.around(forward)
         self.graph.is_running = True
-        with self.quiet, self.intercepted, self, self.watch:
+        with self.quiet, self.intercepted, self, self.side_effects:
             return call_model(forward, *inputs.args, **inputs.kwargs)
 
     def _conclude(self, result: SymbolicTrace) -> Obstacle | None:
         """Adds the preconditions that only the whole trace reveals."""
-        if self.lenient:
-            return Obstacle("this is the record of one run")
         for place in (
             self.side_effects.identity_tests.values() if self.recorder.hides_singleton else ()
         ):
@@ -218,13 +206,11 @@ class Tracer(TorchFunctionMode):
     def _on_module(self, proceed: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not private.modes_active():  # The recorder is running a layer on examples.
             return for_model(proceed, module, *args, **kwargs)
-        return self.modules.call(proceed, module, args, kwargs)
+        return self.modules.call(module, args, kwargs)
 
     def _on_function(self, proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not private.modes_active():
             return for_model(proceed, *args, **kwargs)
-        if function is CheckpointFunction and self.lenient:
-            return args[0](*args[2:])
         if kwargs:
             raise Untraceable(f"forward passes keywords to `{function.__name__}.apply`")
         return record_function(self.recorder, function, args)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from ...compat import patches
 from ...compat.bytecode import updated_variables
 from ...compat.torch_private import torch_function_off
 from ...ir.site import call_model, is_model_code, is_ours
@@ -94,7 +95,8 @@ def is_our_fault(error: BaseException) -> bool:
         code = frame.f_code
         if code in (for_model.__code__, call_model.__code__) or is_model_code(code.co_filename):
             return False
-        if is_ours(code.co_filename):
+        # A patch of torch only passes calls on.
+        if is_ours(code.co_filename) and code.co_filename != patches.__file__:
             # A stand-in that lacks an attribute speaks for the real value.
             return not (isinstance(error, AttributeError) and code.co_name == "__getattr__")
     return False

@@ -2,22 +2,29 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, seed, settings
 from programs import load, loss_of, programs, two_calls
 
-from fx_inplace_fix import InplaceError, analyze, copy_on_write, make_autograd_safe
+from fx_inplace_fix import InplaceError, analyze, copy_on_write, make_autograd_safe, pipeline
 from fx_inplace_fix.backends.source.files import write_changes
 from fx_inplace_fix.compat.messages import is_refusal
+from fx_inplace_fix.wrappers.dispatch import Dispatcher
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Full backward hook")]
 # Finite differences see through these, and autograd by design does not.
 STOPS_GRADIENT = "detach", "no_grad", ".data", ".float()"
+# A forward with one of these has no graph. One with none has, unless a reason below is given.
+UNTRACEABLE = re.compile(r"self\.in_thread|self\.watched|numpy|sparse\.mm")
+NO_GRAPH = re.compile(r"no graph repair is provably right|not known without example inputs")
 COUNTS = Counter()
 
 
@@ -28,12 +35,20 @@ def example_inputs():
     ]
 
 
-def outcome(model, context=contextlib.nullcontext):
+def forward_of(source):
+    return source.rpartition("def forward")[2]
+
+
+def outcome(model, context=contextlib.nullcontext, on_other_thread=False):
     inputs = example_inputs()
     with context():
         seen = two_calls(model, inputs)
         forward = snapshot(model, seen)
-        loss_of(seen).backward()
+        if on_other_thread:  # As on a GPU.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(loss_of(seen).backward).result()
+        else:
+            loss_of(seen).backward()
     leaves = [*inputs, *model.parameters()]
     return forward, [torch.zeros_like(t) if t.grad is None else t.grad for t in leaves]
 
@@ -61,13 +76,16 @@ def slope_by_finite_differences(path, directions, step=1e-6):
 def gradient_check(path, source):
     """A function that checks gradients, or None if the program has no oracle."""
     try:
-        _, expected = outcome(load(path), clone_on_save)
+        oracle = load(path)
+        oracle.is_oracle = True
+        _, expected = outcome(oracle, clone_on_save)
         return lambda gradients: torch.testing.assert_close(
             gradients, expected, atol=1e-6, rtol=1e-6
         )
     except RuntimeError as error:
-        assume(is_refusal(error))
-    if any(word in source for word in STOPS_GRADIENT):
+        # A refused write is repaired so that it spares what a hook was shown, unlike `no_grad`.
+        assume(is_refusal(error) and "self.watched" not in forward_of(source))
+    if any(word in forward_of(source) for word in STOPS_GRADIENT):
         return None
     leaves = [*example_inputs(), *load(path).parameters()]
     directions = [torch.randn_like(leaf) for leaf in leaves]
@@ -79,10 +97,46 @@ def gradient_check(path, source):
     )
 
 
-def guarded(model):
-    """A forward hook on a layer takes any model to the guard tier."""
-    model.fc.register_forward_hook(lambda *_: None)
-    return make_autograd_safe(model)
+def outcome_in_tier(fixed, tier, **options):
+    spy = mock.patch.object(
+        Dispatcher, "call_guarded", autospec=True, side_effect=Dispatcher.call_guarded
+    )
+    with spy as guarded:
+        result = outcome(fixed, **options)
+    assert guarded.call_count == (2 if tier == "guard" else 0), fixed._fx._obstacle
+    COUNTS[f"ran in the {tier} tier"] += 1
+    return result
+
+
+def converted(path, source, *examples):
+    """Without examples, both calls run as the graph. With them, the first tests the graph."""
+    model = load(path)
+    # The programs run in train mode, so a trace of eval mode would only cost time.
+    with mock.patch.object(pipeline, "each_mode", lambda _: [[True for _ in model.modules()]]):
+        fixed = make_autograd_safe(model, examples or None)
+    specialization = fixed._fx.current()
+    if UNTRACEABLE.search(forward_of(source)):
+        assert specialization is None
+    elif specialization is None:
+        assert NO_GRAPH.search(fixed._fx._obstacle), fixed._fx._obstacle
+    elif not examples:
+        fixed(example_inputs()[0].clone())
+        fresh = load(path)
+        model.load_state_dict(fresh.state_dict())
+        for name in {"table", "sparse"} & vars(model).keys():
+            getattr(model, name).copy_(getattr(fresh, name))
+    else:
+        result = outcome(fixed)
+        assert [each.is_trusted for each in fixed._fx.specializations].count(True) == 1
+        return result
+    return outcome_in_tier(fixed, "guard" if specialization is None else "graph")
+
+
+def guarded(path):
+    """A `forward` on the instance takes any model to the guard tier."""
+    model = load(path)
+    model.forward = model.forward
+    return outcome_in_tier(make_autograd_safe(model), "guard", on_other_thread=True)
 
 
 def patched(path):
@@ -106,9 +160,9 @@ def check_program(path, source):
     assume(all(tensor.double().abs().max() < 1e4 for tensor in expected))
     check_gradients = gradient_check(path, source)
     ways = {
-        "graph": lambda: outcome(make_autograd_safe(load(path))),
-        "exact graph": lambda: outcome(make_autograd_safe(load(path), example_inputs()[0].clone())),
-        "guard": lambda: outcome(guarded(load(path))),
+        "graph": lambda: converted(path, source),
+        "exact graph": lambda: converted(path, source, example_inputs()[0].clone()),
+        "guard": lambda: guarded(path),
         "copy_on_write": lambda: outcome(load(path), copy_on_write),
         "patch": lambda: (model := patched(path)) and outcome(model),
     }
@@ -125,7 +179,7 @@ def check_program(path, source):
             # A passed-through output that is used after a write to its base has no one meaning.
             if (
                 isinstance(error, InplaceError)
-                and "Pass.apply" in source
+                and "Pass.apply" in forward_of(source)
                 and "is open" in str(error)
             ):
                 COUNTS["refused as ambiguous"] += 1

@@ -1,0 +1,337 @@
+"""Logs the calls of a real run, from which `builder` makes a trace if a patch is asked for."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ...compat import torch_private as private
+from ...compat.torch_private import torch_function_off
+from ...compat.tracing import any_autocast
+from ...effects.calls import short_name, tensors_in
+from ...effects.questions import QUESTIONS
+from ...effects.twins import Layout
+from ...effects.writes import SPLITS, unread_by, written_by
+from ...ir.site import Spot, path_in_torch, spot
+from ...ir.trace import Alias
+from ..holders import model_frames
+from ..models import is_stock
+from .entries import Call, Entered, Entry, Form, Left, MemoryId, Result, Seen, Write
+from .outlines import Outline, Outlines, own_tensors
+from .steps import LONGEST_STEP, Steps
+from .tensors import KnownTensors, memory_of
+from .writes import HolderSearch, unknown_holder
+
+T = TypeVar("T")
+# Each calls the code that is being logged, with the function or module, `args` and `kwargs`.
+Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+_BACKWARD = Tensor.backward, torch.autograd.backward, torch.autograd.grad
+_NOT_OPS = QUESTIONS | {"grad", "grad_fn", "is_leaf", "_base", "_version", "_set_grad_enabled"}
+
+
+class _Thread(threading.local):
+    call: Call | None = None
+    """The op, layer or Function that is running. What runs inside it is a part of it."""
+    module: Outline | None = None
+    arguments: Sequence[MemoryId] = ()
+    """The memory that the outermost running module was given."""
+
+
+class RunLog:
+    """Is told of each op, module call, custom Function, save and backward pass of a run.
+
+    It sees them as the user's code does, above any repair. A fault in here ends the logging and
+    goes to `on_error`, and the run goes on.
+    """
+
+    def __init__(self, on_error: Callable[[Exception], object]) -> None:
+        self.steps, self._outlines = Steps(), Outlines()
+        self.is_on = True
+        self.has_failed = False
+        """Whether the last call raised, so that the run may have ended before its backward pass."""
+        self._on_error = on_error
+        self._tensors = KnownTensors()
+        self._holders = HolderSearch(self._tensors)
+        self._layers_met: set[object] = set()
+        self._thread = _Thread()
+        self._time = 0
+        # The frames around the block, such as a test runner's, hold none of its tensors.
+        outer = model_frames(sys._getframe(1))[1:2]
+        self._beyond = (id(outer[0]), outer[0].f_code) if outer else None
+
+    def op(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.is_on or _is_ignored(function):
+            return run(function, args, kwargs)
+        if self._thread.call is not None:
+            self._safely(self._inner_op, function, args, kwargs)
+            return run(function, args, kwargs)
+        call = self._safely(self._begin_op, function, args, kwargs)
+        return self._run(call, run, function, args, kwargs)
+
+    def function(self, run: Run, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Logs `function.apply(*args)`."""
+        if not self.is_on or self._thread.call is not None:
+            return run(function, args, kwargs)
+        call = self._safely(self._begin, Form.FUNCTION, function, args, kwargs)
+        return self._run(call, run, function, args, kwargs)
+
+    def module(self, run: Run, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        thread = self._thread
+        outline = self._safely(self._outline, module) if thread.call is None else None
+        if outline is None:
+            return run(module, args, kwargs)
+        outer, output = (thread.module, thread.arguments), None
+        try:
+            thread.module = outline
+            self.steps.current.models[id(outline.model)] = outline.model
+            if outline.is_layer and not _has_hooks(module, private.FORWARD_HOOKS):
+                call = self._safely(self._begin_layer, module, outline, args, kwargs)
+                return self._run(call, run, module, args, kwargs)
+            self._safely(self._enter, module, outline, args, kwargs, outer[0] is None)
+            try:
+                output = run(module, args, kwargs)
+                return output
+            finally:
+                self._safely(self._leave, output)
+        finally:
+            thread.module, thread.arguments = outer
+
+    def save(self, tensor: Tensor) -> Call | None:
+        """Logs that `tensor` is saved for backward. Returns the call to pass to `read`."""
+        return self._safely(self._save, tensor)
+
+    def read(self, saver: Call) -> None:
+        """A backward pass reads a tensor that `saver` has saved."""
+        if self.is_on:
+            step, saver.read_at = self.steps.current, self._time
+            step.reaches_back_to = min(step.reaches_back_to, saver.step)
+
+    def begin_backward(self, roots: Sequence[object]) -> None:
+        self._safely(self._begin, Form.READ, "backward", tuple(roots), {})
+
+    def end_backward(self) -> None:
+        if self.is_on:
+            self.steps.end()
+            self._tensors.forget_freed()
+
+    def note_hazard(self) -> None:
+        self.steps.current.has_news |= self.is_on
+
+    def _safely(self, work: Callable[..., T], *args: Any) -> T | None:
+        if not self.is_on:
+            return None
+        try:
+            with torch_function_off():
+                return work(*args)
+        except Exception as error:
+            self.is_on = False
+            self._on_error(error)
+            return None
+
+    def _run(self, call: Call | None, run: Run, callee: Any, args: Any, kwargs: Any) -> Any:
+        if call is None:
+            return run(callee, args, kwargs)
+        try:
+            self._thread.call, self.has_failed = call, True
+            result = run(callee, args, kwargs)
+        finally:
+            self._thread.call = None
+        self.has_failed = False
+        self._safely(self._end, call, (args, kwargs), result)
+        return result
+
+    def _add(self, entry: Entry) -> None:
+        entries = self.steps.current.entries
+        entries.append(entry)
+        if len(entries) > LONGEST_STEP:
+            self.end_backward()
+
+    def _frames(self) -> list[FrameType]:
+        return model_frames(sys._getframe(2), self._beyond)
+
+    def _begin(
+        self, form: Form, callee: Any, args: Any, kwargs: Any, at: Spot | None = None
+    ) -> Call | None:
+        grad_enabled = torch.is_grad_enabled()
+        if not grad_enabled and private.backward_id() != -1:  # It computes a gradient.
+            return None
+        known, step, module = self._tensors, self.steps.current.number, self._thread.module
+        found: list[tuple[Seen, Tensor]] = []
+        args = tuple([known.in_place_of(argument, found) for argument in args])
+        kwargs = kwargs and known.in_place_of(kwargs, found)
+        operands = [seen for seen, _ in found]
+        for seen in operands:
+            seen.last_step = step
+        self._time += 1
+        call = Call(
+            form,
+            callee,
+            args,
+            kwargs or {},
+            operands,
+            [seen for seen, tensor in found if tensor.requires_grad] if grad_enabled else [],
+            at or spot(),
+            tuple([(frame.f_code, frame.f_lasti) for frame in self._frames()]),
+            "" if module is None else module.path,
+            grad_enabled,
+            any_autocast(),
+            step,
+            self._time,
+        )
+        self._add(call)
+        return call
+
+    def _begin_op(self, function: Any, args: Any, kwargs: Any) -> Call | None:
+        at = spot()
+        if at[2] is not None and _is_optimizers(at[2][0].co_filename):
+            return None  # A step that comes too early is mended by moving it, which needs no trace.
+        call = self._begin(Form.OP, function, args, kwargs, at)
+        targets = written_by(function, args, kwargs)
+        if call is not None and targets:
+            write = self._write(call, targets, unread_by(function, args, kwargs), at)
+            write.layouts = {self._tensors[t]: Layout.of(t) for t in tensors_in((args, kwargs))}
+        return call
+
+    def _begin_layer(
+        self, layer: nn.Module, outline: Outline, args: Any, kwargs: Any
+    ) -> Call | None:
+        call = self._begin(Form.LAYER, outline.copy, args, kwargs)
+        if call is not None:
+            call.state = []
+            for name, tensor in own_tensors(layer, outline.path):
+                seen = self._tensors[tensor]
+                seen.name = name
+                call.state.append(seen)
+                if call.grad_enabled and tensor.requires_grad:
+                    call.differentiable.append(seen)
+            call.hooked = bool(call.differentiable) and _has_hooks(layer, private.BACKWARD_HOOKS)
+        return call
+
+    def _inner_op(self, function: Any, args: Any, kwargs: Any) -> None:
+        call, targets = self._thread.call, written_by(function, args, kwargs)
+        if call is not None and targets:
+            self._write(call, targets, unread_by(function, args, kwargs), spot())
+
+    def _write(
+        self, call: Call, targets: list[Tensor], statistics: list[Tensor], at: Spot
+    ) -> Write:
+        write = call.write or Write(at, on_cpu=all(target.is_cpu for target in targets))
+        for target in targets:
+            seen = self._operand_for(call, target)
+            if seen is None or seen in write.targets:  # The call has made it for itself.
+                continue
+            call.write = write
+            write.targets.append(seen)
+            if any(target is other for other in statistics):
+                write.statistics.append(seen)
+            elif seen not in call.state and not write.holders:
+                self._find_holders(call, write, target, seen)
+        return write
+
+    def _operand_for(self, call: Call, tensor: Tensor) -> Seen | None:
+        """The operand that is `tensor`, or that the call has taken it from as a view."""
+        seen, memory = self._tensors.get(tensor), memory_of(tensor)
+        operands = (*call.operands, *call.state)
+        if seen in operands:
+            return seen
+        sharing = next((s for s in operands if memory is not None and s.memory is memory), None)
+        if sharing is None and seen is not None and call.form is Form.FUNCTION:
+            call.state = [*call.state, seen]  # It has reached the tensor through Python state.
+            return seen
+        return sharing
+
+    def _find_holders(self, call: Call, write: Write, target: Tensor, seen: Seen) -> None:
+        thread, frames = self._thread, self._frames()
+        frames = frames[len(frames) - len(call.stack) :]  # A Function's own are of no concern.
+        model = None if thread.module is None else thread.module.root()
+        write.holders, is_new = self._holders.find(target, seen, frames, model)
+        if any(seen.memory is memory for memory in thread.arguments):
+            write.holders.append(unknown_holder(seen, "the model's caller"))
+        # The layers of a `Sequential` share a line, and each has its own constructor to edit.
+        layer = call.module, call.stack[:1] and id(call.stack[0][0])
+        if is_new or layer not in self._layers_met:
+            self._layers_met.add(layer)
+            self.steps.current.has_news = True
+
+    def _end(self, call: Call, arguments: object, result: object) -> None:
+        for position, tensor in [((), result)] if type(result) is Tensor else _placed(result, ()):
+            assert isinstance(tensor, Tensor)
+            seen = self._tensors.get(tensor)
+            # An id may be that of a freed view of the same memory, so only the object counts.
+            if seen is None or not any(tensor is other for other in tensors_in(arguments)):
+                seen = self._tensors.add(tensor)
+            view = None if private.base_of(tensor) is None else _view_kind(call, tensor, position)
+            call.results.append(Result(seen, position, view, tensor.requires_grad))
+            if call.write is not None and "out" in call.kwargs:
+                before = call.write.layouts.get(call.write.targets[-1])
+                call.write.resizes = before is None or before.shape != tensor.shape
+
+    def _save(self, tensor: Tensor) -> Call | None:
+        # Outside any call, it is a checkpoint that saves, or an `apply` that was bound earlier.
+        call = self._thread.call or self._begin(Form.READ, "save", (tensor,), {})
+        if call is not None:
+            call.saves.append((memory_of(tensor), self._tensors.get(tensor)))
+        return call
+
+    def _outline(self, module: nn.Module) -> Outline:
+        outline = self._outlines.known(module)
+        if outline is None:
+            outline = self._outlines.add(module, self._frames())
+            for name, tensor in own_tensors(outline.root() or module, ""):
+                self._tensors[tensor].name = name
+        return outline
+
+    def _enter(
+        self, module: nn.Module, outline: Outline, args: Any, kwargs: Any, is_outermost: bool
+    ) -> None:
+        inputs = [self._tensors[a] if isinstance(a, Tensor) else None for a in args]
+        if is_outermost and not outline.is_layer:
+            self._thread.arguments = [memory_of(t) for t in tensors_in((args, kwargs))]
+        is_opaque = is_stock(module) or _has_hooks(module, private.BACKWARD_HOOKS)
+        at = spot() if is_opaque else (None, None, None)
+        has_hooks = _has_hooks(module, private.FORWARD_HOOKS)
+        layer = outline.copy if outline.is_layer else None
+        self._add(Entered(layer, outline.path, inputs, at, is_outermost, is_opaque, has_hooks))
+
+    def _leave(self, output: object) -> None:
+        fields = None if isinstance(output, Tensor) else getattr(output, "__dict__", None)
+        tensors = [self._tensors[tensor] for tensor in tensors_in(fields or output)]
+        self._add(Left(self._tensors[output] if isinstance(output, Tensor) else None, tensors))
+
+
+@cache
+def _is_ignored(function: Any) -> bool:
+    """A backward pass is logged when the engine starts, and its ops are not a part of it."""
+    return function in _BACKWARD or short_name(function) in _NOT_OPS
+
+
+@cache
+def _is_optimizers(file: str) -> bool:
+    return path_in_torch(file).startswith("optim/")
+
+
+def _has_hooks(module: nn.Module, tables: Sequence[str]) -> bool:
+    return any(map(vars(module).get, tables)) or any(private.GLOBAL_HOOKS)
+
+
+def _placed(result: object, position: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
+    if isinstance(result, Tensor):
+        yield position, result
+    elif isinstance(result, list | tuple) and not (result and type(result[0]) in (int, float)):
+        for index, item in enumerate(result):
+            yield from _placed(item, (*position, index))
+
+
+def _view_kind(call: Call, view: Tensor, position: tuple[int, ...]) -> Alias:
+    if not position or call.form is not Form.OP:
+        return Alias.VIEW
+    is_piece = private.view_origin(view) == private.ViewOrigin.MULTI_OUTPUT_NODE
+    return Alias.PIECE if is_piece or short_name(call.callee) in SPLITS else Alias.VIEW
