@@ -42,6 +42,8 @@ class Place:
 
 
 class Owner(Enum):
+    """Whose code a file holds. A hazard is blamed on the user's or an installed package's."""
+
     USER = "user"
     PACKAGE = "installed package"
     TORCH = "torch"
@@ -55,6 +57,7 @@ _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ", "<eval_with_key>
 
 @cache
 def owner_of(file: str) -> Owner:
+    """Whose code `file` holds, to judge by where it lies."""
     if file.startswith(_TORCH):
         return Owner.TORCH
     if is_ours(file):
@@ -70,10 +73,12 @@ def is_model_code(file: str) -> bool:
 
 
 def is_ours(file: str) -> bool:
+    """Whether `file` is a part of this library."""
     return file.startswith(_LIBRARY)
 
 
 def path_in_torch(file: str) -> str:
+    """The path of one of torch's files within that package, such as `optim/adam.py`."""
     return file.removeprefix(_TORCH).replace(os.sep, "/")
 
 
@@ -114,23 +119,30 @@ def spot(frame: FrameType | None = None) -> Spot:
     return op, None, inside
 
 
+# These only pass a call on, so the line inside torch that matters is further out.
 _DISPATCH = frozenset({"handle_torch_function", "wrapped", "wrapper", "_wrapped_call_impl"})
 
 
 def place_of(taken: Spot) -> Place | None:
+    """Looks up the lines of a spot. None if only torch's own code was running."""
     op, caller, inside = (instruction and place_at(*instruction) for instruction in taken)
-    return replace(op, caller=caller, inside=inside) if op and (caller or inside) else op
+    if op is None:
+        return None
+    return replace(op, caller=caller, inside=inside) if caller or inside else op
 
 
 def here() -> Place | None:
+    """The place of the code that has called into this library."""
     return place_of(spot())
 
 
-# Keyed by id: code objects from different files can compare equal.
-_positions: dict[int, tuple[CodeType, list[Any]]] = {}
+# The source positions of recent code objects. The key is an id, because code objects from
+# different files can compare equal.
+_positions: dict[int, tuple[CodeType, list[tuple[int | None, ...]]]] = {}
 
 
 def place_at(code: CodeType, offset: int) -> Place:
+    """The source span of the instruction at `offset` in `code`."""
     known = _positions.get(id(code))
     if known is None:
         if len(_positions) > 512:

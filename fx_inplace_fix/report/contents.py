@@ -10,7 +10,7 @@ from ..backends.source.fixes import Outcome
 from ..capture.symbolic.tracer import collection_paused
 from ..errors import report_internal_error
 from ..ir.hazard import Hazard, HazardLog, Obstacle, Unexamined
-from ..pipeline import Analysis
+from ..pipeline import Analysis, PlannedTrace
 from .graphs import graph_diff
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ class Contents:
         hazards: HazardLog | Sequence[Hazard],
         obstacles: Mapping[str, Obstacle | None] | None = None,
         graphs: Sequence[Analysis] = (),
-        traces: Callable[[], list[Analysis]] = list,
+        traces: Callable[[], Sequence[PlannedTrace]] = list,
         built_in: str | None = None,
         complete: bool = True,
         has_examples: bool = True,
@@ -57,7 +57,7 @@ class Contents:
         self._obstacles = dict(obstacles or {})
         self._graphs = tuple(graphs)
         self._traces = traces
-        self._kept_traces: list[Analysis] | None = None
+        self._kept_traces: Sequence[PlannedTrace] | None = None
         self._built_in = built_in
         self._has_examples = has_examples
         self._unexamined = tuple(unexamined)
@@ -127,7 +127,9 @@ class Contents:
     @property
     def tier(self) -> Literal["graph", "guard"] | None:
         """How `make_autograd_safe` runs the model in its present mode. None for `diagnose`."""
-        return ("guard" if self.obstacle else "graph") if self.obstacles else None
+        if not self._obstacles:
+            return None
+        return "guard" if self.obstacle else "graph"
 
     @property
     def kept(self) -> int | None:
@@ -136,8 +138,11 @@ class Contents:
 
     def graphs(self) -> dict[str, tuple[str, str]]:
         """The graph's printout before and after the repairs, for each mode that has a graph."""
-        usable = [analysis for analysis in reversed(self._graphs) if analysis.obstacle is None]
-        return dict(reversed({a.mode: a.printouts() for a in usable}.items()))
+        printouts: dict[str, tuple[str, str]] = {}
+        for analysis in self._graphs:
+            if analysis.obstacle is None and analysis.mode not in printouts:
+                printouts[analysis.mode] = analysis.printouts()
+        return printouts
 
     def diff(self) -> str:
         """A unified diff of the graph's printout. It is empty if no graph is changed."""
@@ -166,7 +171,7 @@ class Contents:
         return self._patch[1]
 
     @property
-    def traces(self) -> list[Analysis]:
+    def traces(self) -> Sequence[PlannedTrace]:
         """The traces that pictures and patches are made from."""
         if isinstance(self._found, HazardLog):  # The block may still add to them.
             return self._traces()

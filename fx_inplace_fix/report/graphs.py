@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+from collections import defaultdict, deque
 
 
 def graph_diff(graphs: dict[str, tuple[str, str]]) -> str:
@@ -20,21 +21,39 @@ def graph_diff(graphs: dict[str, tuple[str, str]]) -> str:
 
 
 def _hunks(before: list[str], after: list[str], context: int = 2) -> list[str]:
-    """Every line of a printout is unique and keeps its order, which allows a linear diff."""
     matcher = difflib.SequenceMatcher()
-    position = {line: index for index, line in enumerate(after)}
-    common = [(i, position[line], 1) for i, line in enumerate(before) if line in position]
-    blocks: list[tuple[int, int, int]] = []
-    for i, j, size in common:
-        if blocks and (blocks[-1][0] + blocks[-1][2], blocks[-1][1] + blocks[-1][2]) == (i, j):
-            i, j, size = (*blocks[-1][:2], blocks.pop()[2] + 1)
-        blocks.append((i, j, size))
-    matcher.matching_blocks = [*blocks, (len(before), len(after), 0)]  # type: ignore[attr-defined]
+    # Difflib's own search is quadratic. It takes these blocks in place of it.
+    matcher.matching_blocks = _common_blocks(before, after)  # type: ignore[attr-defined]
     lines = []
     for group in matcher.get_grouped_opcodes(context):
-        (_, a, _, b, _), (_, _, a_end, _, b_end) = group[0], group[-1]
-        lines.append(f"@@ -{a + 1},{a_end - a} +{b + 1},{b_end - b} @@\n")
-        for tag, i, i_end, j, j_end in group:
-            lines += [(" " if tag == "equal" else "-") + line for line in before[i:i_end]]
-            lines += ["+" + line for line in after[j:j_end] if tag != "equal"]
+        (_, old, _, new, _), (_, _, old_end, _, new_end) = group[0], group[-1]
+        lines.append(f"@@ -{old + 1},{old_end - old} +{new + 1},{new_end - new} @@\n")
+        for tag, old, old_end, new, new_end in group:
+            if tag == "equal":
+                lines += [f" {line}" for line in before[old:old_end]]
+            else:
+                lines += [f"-{line}" for line in before[old:old_end]]
+                lines += [f"+{line}" for line in after[new:new_end]]
     return lines
+
+
+def _common_blocks(before: list[str], after: list[str]) -> list[difflib.Match]:
+    """The runs of lines that both have. A repair keeps their order, so one pass finds them."""
+    positions: dict[str, deque[int]] = defaultdict(deque)
+    for position, line in enumerate(after):
+        positions[line].append(position)
+    blocks: list[difflib.Match] = []
+    reached = 0  # The position in `after` behind the last common line.
+    for old, line in enumerate(before):
+        later = positions[line]
+        while later and later[0] < reached:
+            later.popleft()
+        if not later:
+            continue
+        new = later.popleft()
+        if blocks and (blocks[-1].a + blocks[-1].size, reached) == (old, new):
+            blocks[-1] = blocks[-1]._replace(size=blocks[-1].size + 1)
+        else:
+            blocks.append(difflib.Match(old, new, 1))
+        reached = new + 1
+    return [*blocks, difflib.Match(len(before), len(after), 0)]

@@ -106,6 +106,7 @@ running = _Running()
 
 
 def stack_now() -> Stack:
+    """Where the calling code stands."""
     stack = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and (code := frame.f_code) is not call_model.__code__:

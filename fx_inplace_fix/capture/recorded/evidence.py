@@ -65,6 +65,7 @@ def _may_change_unseen(tensor: Tensor, root: Tensor, has_other_threads: bool) ->
 def note_write(
     function: Any, cause: Cause | None, optimizer: Optimizer | None, is_recorded: bool, hits: bool
 ) -> Write:
+    """The evidence of the running op's write. `hits` says whether it reaches a saved tensor."""
     return Write(
         function,
         spot(),
