@@ -53,7 +53,7 @@ class Contents:
         patch: Patch | None = None,
         repaired: bool = False,
     ) -> None:
-        self._found = hazards
+        self._found = hazards if isinstance(hazards, HazardLog) else tuple(hazards)
         self._obstacles = dict(obstacles or {})
         self._graphs = tuple(graphs)
         self._traces = traces
@@ -88,10 +88,10 @@ class Contents:
 
     @property
     def hazards(self) -> list[Hazard]:
-        """One hazard for each mistake."""
+        """One hazard for each mistake. The list is the caller's own."""
         if isinstance(self._found, HazardLog):
             return self._found.hazards
-        return self._found if isinstance(self._found, list) else list(self._found)
+        return list(self._found)
 
     @property
     def unexamined(self) -> list[Unexamined]:
@@ -136,18 +136,21 @@ class Contents:
         """How many harmless in-place ops the graph keeps. None where there is no graph."""
         return self._graphs[0].kept if self.tier == "graph" else None
 
-    def graphs(self) -> dict[str, tuple[str, str]]:
-        """The graph's printout before and after the repairs, for each mode that has a graph."""
+    def graphs(self, as_code: bool = False) -> dict[str, tuple[str, str]]:
+        """The graph's printout before and after the repairs, for each mode that has a graph.
+
+        A printout is fx's list of nodes, or with `as_code` the Python code that fx makes of it.
+        """
         printouts: dict[str, tuple[str, str]] = {}
         for analysis in self._graphs:
             if analysis.obstacle is None and analysis.mode not in printouts:
-                printouts[analysis.mode] = analysis.printouts()
+                printouts[analysis.mode] = analysis.printouts(as_code)
         return printouts
 
-    def diff(self) -> str:
+    def diff(self, as_code: bool = False) -> str:
         """A unified diff of the graph's printout. It is empty if no graph is changed."""
         with collection_paused():
-            return graph_diff(self.graphs())
+            return graph_diff(self.graphs(as_code))
 
     @property
     def source_patch(self) -> Patch:

@@ -1,16 +1,18 @@
 import json
 import pickle
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
+from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import Residual, batch, net
+from helpers import Residual, batch, comment_at, net
 from programs import load
 from rich.console import Console
 from torch import nn
 
-from fx_inplace_fix import Report, analyze, diagnose
+from fx_inplace_fix import Place, Report, analyze, diagnose
 from fx_inplace_fix.ir.hazard import HazardLog, Unexamined
 from fx_inplace_fix.report.picture import pictures_of
 
@@ -217,3 +219,56 @@ def test_annotation_paths_start_at_the_repositorys_root(report, tmp_path, monkey
     (tmp_path / "scripts").mkdir()
     monkeypatch.chdir(tmp_path / "scripts")
     assert report.to_github().startswith("::error file=a%2Cb.py,")
+
+
+def test_a_report_does_not_change_after_its_block_and_backward_still_names_both_lines():
+    with diagnose() as report:
+        loss = Residual()(batch()).sum()
+    shown = str(report)
+    with pytest.raises(RuntimeError, match=r"saved .*helpers.py.*\n.*written .*helpers.py"):
+        loss.backward()
+    assert report.hazards == [] and str(report) == shown
+
+
+def test_a_possible_hazard_is_no_error(report):
+    possible = Report([replace(report.hazards[0], possible=True)])
+    assert str(possible).startswith("possible[") and "Found 1 possible hazard." in str(possible)
+    assert possible.to_github().startswith("::warning ")
+
+
+def test_the_diff_is_also_offered_as_python(report):
+    changed = [line for line in report.diff(as_code=True).splitlines()[2:] if line[0] in "+-"]
+    assert "exp.add_(1)" in changed[0] and "exp.add(1)" in changed[1]
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(
+            nn.Linear(4, 4),
+            nn.Tanh(),
+            nn.Dropout(0.5, inplace=True),  # made
+        )
+
+    def forward(self, x):
+        return self.layers(x)
+
+
+def observed(model):
+    with pytest.raises(RuntimeError), diagnose() as report:
+        model(batch()).sum().backward()
+    return report
+
+
+@pytest.mark.parametrize("examine", [analyze, observed])
+def test_a_layer_in_a_sequential_is_shown_with_the_line_that_made_it(examine):
+    report = examine(Stack())
+    (hazard,) = report.hazards
+    assert "made" in comment_at(hazard.layer.made_at) and "layer layers.2 made here" in str(report)
+
+
+def test_a_place_in_a_notebook_names_its_cell(monkeypatch):
+    compiler = pytest.importorskip("IPython.core.compilerop").CachingCompiler()
+    file = compiler.cache("x = 1\ny = 2\nz = 3\n", 7)
+    monkeypatch.setattr("IPython.get_ipython", lambda: SimpleNamespace(compile=compiler))
+    assert str(Place(file, 3)) == "Cell 7, line 3" and str(Place("a.py", 3)) == "a.py:3"
