@@ -149,6 +149,11 @@ class Model(nn.Module):
         self.register_buffer("mask", torch.rand(4, 4) < 0.3)
         self.double()
 
+    def train_step(self, inputs):
+        arguments = [tensor.clone() for tensor in inputs]
+        outputs = [tensor for x in arguments for tensor in (*self(x), x)]
+        sum(tensor.sum() for tensor in outputs + self.kept).backward()
+
     def in_thread(self, work):
         def run(grad_enabled):
             hooks = torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda copy: copy)

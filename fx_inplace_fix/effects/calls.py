@@ -81,6 +81,7 @@ def apply_of(function: Any) -> Callable[..., Any]:
     return apply
 
 
+@cache
 def short_name(function: Callable[..., Any]) -> str:
     return name_of(function).partition(".")[2]
 
@@ -110,7 +111,7 @@ def slots_of(callee: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> d
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, (list, tuple)):  # A union would be built anew in each call.
         for item in value:
             yield from tensors_in(item)
     elif isinstance(value, dict):

@@ -14,7 +14,7 @@ from .calls import map_leaves, out_of_place
 from .facts import Effects
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Layout:
     """What decides the dtype and strides of an op's result."""
 

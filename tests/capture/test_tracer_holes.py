@@ -3,7 +3,6 @@
 import builtins
 import dataclasses
 import functools
-import inspect
 import sys
 import threading
 import warnings
@@ -57,10 +56,7 @@ SIZED = {
 
 
 @pytest.mark.parametrize("forward", SIZED.values(), ids=SIZED)
-def test_the_graph_holds_for_any_size(forward, monkeypatch):
-    # An earlier `torch.compile` leaves a wrapper here, which no trace passes.
-    stock = inspect.getclosurevars(nn.Module.__init__).nonlocals.get("init", nn.Module.__init__)
-    monkeypatch.setattr(nn.Module, "__init__", stock)
+def test_the_graph_holds_for_any_size(forward):
     model = net(forward)
     run = bare_graph(model)
     for x in batch(2), batch(5):
@@ -70,6 +66,12 @@ def test_the_graph_holds_for_any_size(forward, monkeypatch):
 @pytest.mark.parametrize("split", [torch.unbind_copy, torch.gradient])
 def test_a_number_of_results_is_never_guessed(split):
     assert traced(net(lambda self, x: split(self.a(x))[0])).obstacle
+
+
+@pytest.mark.slow
+def test_a_layer_built_in_forward_keeps_its_graph_after_a_compilation():
+    torch.compile(lambda x: x + 1, backend="eager")(batch())
+    assert traced(net(SIZED["pool"])).obstacle is None
 
 
 def test_only_a_tensor_exponent_makes_a_power_save_its_result():

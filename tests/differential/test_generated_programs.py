@@ -17,6 +17,8 @@ from programs import load, loss_of, programs, two_calls
 from fx_inplace_fix import InplaceError, analyze, copy_on_write, make_autograd_safe, pipeline
 from fx_inplace_fix.backends.source.files import write_changes
 from fx_inplace_fix.compat.messages import is_refusal
+from fx_inplace_fix.examine.diagnosis import diagnosis
+from fx_inplace_fix.ir.site import call_model
 from fx_inplace_fix.wrappers.dispatch import Dispatcher
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Full backward hook")]
@@ -139,15 +141,30 @@ def guarded(path):
     return outcome_in_tier(make_autograd_safe(model), "guard", on_other_thread=True)
 
 
-def patched(path):
-    example = example_inputs()[0].clone()
-    patch = analyze(load(path), (example,)).source_patch
+def patched(path, source, patch):
+    """The outcome in plain PyTorch, if `patch` mends the whole program."""
     if patch.left or not patch.changes:
         return None
     write_changes(patch.changes)
+    try:
+        return outcome(load(path))
+    except BaseException as error:
+        error.add_note(forward_of(path.read_text()))
+        raise
+    finally:
+        path.write_text(source)
+
+
+def patch_from_examples(path):
+    return analyze(load(path), (example_inputs()[0].clone(),)).source_patch
+
+
+def patch_from_a_run(path):
     model = load(path)
-    assert analyze(model, (example,)).hazards == [], path.read_text()
-    return model
+    with diagnosis(keep_going=True) as report:
+        # The frames of this test would make the whole repository a project to search for callers.
+        call_model(model.train_step, example_inputs())
+    return report.source_patch
 
 
 def check_program(path, source):
@@ -164,7 +181,8 @@ def check_program(path, source):
         "exact graph": lambda: converted(path, source, example_inputs()[0].clone()),
         "guard": lambda: guarded(path),
         "copy_on_write": lambda: outcome(load(path), copy_on_write),
-        "patch": lambda: (model := patched(path)) and outcome(model),
+        "patch": lambda: patched(path, source, patch_from_examples(path)),
+        "recorded patch": lambda: patched(path, source, patch_from_a_run(path)),
     }
     COUNTS["programs"] += 1
     for way, run in ways.items():

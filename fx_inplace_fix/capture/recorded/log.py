@@ -21,10 +21,10 @@ from ...effects.twins import Layout
 from ...effects.writes import SPLITS, unread_by, written_by
 from ...ir.site import Spot, path_in_torch, spot
 from ...ir.trace import Alias
-from ..holders import model_frames
 from ..models import is_stock
 from .entries import Call, Entered, Entry, Form, Left, MemoryId, Result, Seen, Write
 from .outlines import Outline, Outlines, own_tensors
+from .stacks import Stack, Stacks
 from .steps import LONGEST_STEP, Steps
 from .tensors import KnownTensors, memory_of
 from .writes import HolderSearch, unknown_holder
@@ -41,6 +41,8 @@ class _Thread(threading.local):
     call: Call | None = None
     """The op, layer or Function that is running. What runs inside it is a part of it."""
     module: Outline | None = None
+    above: tuple[FrameType, Stack] | None = None
+    """The frame that logs the innermost running module, and the stack from there on."""
     arguments: Sequence[MemoryId] = ()
     """The memory that the outermost running module was given."""
 
@@ -59,13 +61,11 @@ class RunLog:
         """Whether the last call raised, so that the run may have ended before its backward pass."""
         self._on_error = on_error
         self._tensors = KnownTensors()
-        self._holders = HolderSearch(self._tensors)
+        self._stacks = Stacks()
+        self._holders = HolderSearch(self._tensors, self._stacks)
         self._layers_met: set[object] = set()
         self._thread = _Thread()
         self._time = 0
-        # The frames around the block, such as a test runner's, hold none of its tensors.
-        outer = model_frames(sys._getframe(1))[1:2]
-        self._beyond = (id(outer[0]), outer[0].f_code) if outer else None
 
     def op(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_on or _is_ignored(function):
@@ -88,13 +88,14 @@ class RunLog:
         outline = self._safely(self._outline, module) if thread.call is None else None
         if outline is None:
             return run(module, args, kwargs)
-        outer, output = (thread.module, thread.arguments), None
+        outer, output = (thread.module, thread.arguments, thread.above), None
         try:
             thread.module = outline
             self.steps.current.models[id(outline.model)] = outline.model
             if outline.is_layer and not _has_hooks(module, private.FORWARD_HOOKS):
                 call = self._safely(self._begin_layer, module, outline, args, kwargs)
                 return self._run(call, run, module, args, kwargs)
+            thread.above = sys._getframe(), self._stacks.take(sys._getframe(1), thread.above)
             self._safely(self._enter, module, outline, args, kwargs, outer[0] is None)
             try:
                 output = run(module, args, kwargs)
@@ -102,7 +103,7 @@ class RunLog:
             finally:
                 self._safely(self._leave, output)
         finally:
-            thread.module, thread.arguments = outer
+            thread.module, thread.arguments, thread.above = outer
 
     def save(self, tensor: Tensor) -> Call | None:
         """Logs that `tensor` is saved for backward. Returns the call to pass to `read`."""
@@ -154,11 +155,8 @@ class RunLog:
         if len(entries) > LONGEST_STEP:
             self.end_backward()
 
-    def _frames(self) -> list[FrameType]:
-        return model_frames(sys._getframe(2), self._beyond)
-
     def _begin(
-        self, form: Form, callee: Any, args: Any, kwargs: Any, at: Spot | None = None
+        self, form: Form, callee: Any, args: Any, kwargs: Any, stack: Stack | None = None
     ) -> Call | None:
         grad_enabled = torch.is_grad_enabled()
         if not grad_enabled and private.backward_id() != -1:  # It computes a gradient.
@@ -171,6 +169,7 @@ class RunLog:
         for seen in operands:
             seen.last_step = step
         self._time += 1
+        stack = stack or self._stacks.take(sys._getframe(3), self._thread.above)
         call = Call(
             form,
             callee,
@@ -178,8 +177,8 @@ class RunLog:
             kwargs or {},
             operands,
             [seen for seen, tensor in found if tensor.requires_grad] if grad_enabled else [],
-            at or spot(),
-            tuple([(frame.f_code, frame.f_lasti) for frame in self._frames()]),
+            stack.spot,
+            stack.frames,
             "" if module is None else module.path,
             grad_enabled,
             any_autocast(),
@@ -190,14 +189,15 @@ class RunLog:
         return call
 
     def _begin_op(self, function: Any, args: Any, kwargs: Any) -> Call | None:
-        at = spot()
+        stack = self._stacks.take(sys._getframe(3), self._thread.above)
+        at = stack.spot
         if at[2] is not None and _is_optimizers(at[2][0].co_filename):
             return None  # A step that comes too early is mended by moving it, which needs no trace.
-        call = self._begin(Form.OP, function, args, kwargs, at)
+        call = self._begin(Form.OP, function, args, kwargs, stack)
         targets = written_by(function, args, kwargs)
         if call is not None and targets:
             write = self._write(call, targets, unread_by(function, args, kwargs), at)
-            write.layouts = {self._tensors[t]: Layout.of(t) for t in tensors_in((args, kwargs))}
+            write.layouts = dict(zip(call.operands, map(Layout.of, tensors_in((args, kwargs)))))
         return call
 
     def _begin_layer(
@@ -249,10 +249,9 @@ class RunLog:
         return sharing
 
     def _find_holders(self, call: Call, write: Write, target: Tensor, seen: Seen) -> None:
-        thread, frames = self._thread, self._frames()
-        frames = frames[len(frames) - len(call.stack) :]  # A Function's own are of no concern.
+        thread = self._thread
         model = None if thread.module is None else thread.module.root()
-        write.holders, is_new = self._holders.find(target, seen, frames, model)
+        write.holders, is_new = self._holders.find(target, seen, call.stack, model)
         if any(seen.memory is memory for memory in thread.arguments):
             write.holders.append(unknown_holder(seen, "the model's caller"))
         # The layers of a `Sequential` share a line, and each has its own constructor to edit.
@@ -261,13 +260,12 @@ class RunLog:
             self._layers_met.add(layer)
             self.steps.current.has_news = True
 
-    def _end(self, call: Call, arguments: object, result: object) -> None:
+    def _end(self, call: Call, arguments: tuple[Any, Any], result: object) -> None:
         for position, tensor in [((), result)] if type(result) is Tensor else _placed(result, ()):
             assert isinstance(tensor, Tensor)
-            seen = self._tensors.get(tensor)
             # An id may be that of a freed view of the same memory, so only the object counts.
-            if seen is None or not any(tensor is other for other in tensors_in(arguments)):
-                seen = self._tensors.add(tensor)
+            seen = self._tensors.get(tensor) if _is_among(tensor, *arguments) else None
+            seen = seen or self._tensors.add(tensor)
             view = None if private.base_of(tensor) is None else _view_kind(call, tensor, position)
             call.results.append(Result(seen, position, view, tensor.requires_grad))
             if call.write is not None and "out" in call.kwargs:
@@ -284,7 +282,7 @@ class RunLog:
     def _outline(self, module: nn.Module) -> Outline:
         outline = self._outlines.known(module)
         if outline is None:
-            outline = self._outlines.add(module, self._frames())
+            outline = self._outlines.add(module, self._stacks.frames())
             for name, tensor in own_tensors(outline.root() or module, ""):
                 self._tensors[tensor].name = name
         return outline
@@ -320,6 +318,15 @@ def _is_optimizers(file: str) -> bool:
 
 def _has_hooks(module: nn.Module, tables: Sequence[str]) -> bool:
     return any(map(vars(module).get, tables)) or any(private.GLOBAL_HOOKS)
+
+
+def _is_among(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    for argument in args:
+        if argument is tensor:
+            return True
+        if type(argument) in (list, tuple) and _is_among(tensor, argument, {}):
+            return True
+    return bool(kwargs) and _is_among(tensor, tuple(kwargs.values()), {})
 
 
 def _placed(result: object, position: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Tensor]]:

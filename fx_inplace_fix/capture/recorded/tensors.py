@@ -31,7 +31,10 @@ class KnownTensors:
 
     def get(self, tensor: Tensor) -> Seen | None:
         seen = self._by_id.get(id(tensor))
-        return seen if seen is not None and seen.memory is memory_of(tensor) else None
+        if seen is None or seen.memory is None:
+            return seen if storage_of(tensor) is None else None
+        storage = seen.memory()
+        return seen if storage is not None and storage is storage_of(tensor) else None
 
     def __getitem__(self, tensor: Tensor) -> Seen:
         return self.get(tensor) or self.add(tensor)
@@ -54,11 +57,11 @@ class KnownTensors:
         kind = type(value)
         if kind in CONSTANTS:
             return value
-        if issubclass(kind, Tensor):
+        if kind is Tensor or issubclass(kind, Tensor):
             seen = self.get(value) or self.add(value)
             found.append((seen, value))
             return seen
-        if issubclass(kind, list | tuple):
+        if issubclass(kind, (list, tuple)):
             if len(value) > _LONGEST_LIST and not isinstance(value[0], Tensor):
                 return UNKNOWN
             items = [self.in_place_of(item, found) for item in value]

@@ -89,6 +89,12 @@ _TORCH_FUNCTIONS = frozenset(
         "annotate",
     }
 )
+# Once anything has been compiled, these note each new module, which changes no result.
+_MODULE_TAGGING = (
+    "install_generation_tagging_init.",
+    "GenerationTracker.tag",
+    "ExactWeakKeyDictionary.",
+)
 _PYTHON_FILES = frozenset(
     {"typing.py", "enum.py", "functools.py", "contextlib.py", "types.py", "numbers.py"}
     | {"<frozen abc>", "<frozen _collections_abc>", "collections"}
@@ -125,6 +131,8 @@ def is_trusted(code: types.CodeType) -> bool:
     if owner_of(file) is Owner.TORCH:
         if code.co_qualname.startswith("inference_mode."):
             return False
+        if code.co_qualname.startswith(_MODULE_TAGGING):
+            return True
         return path_in_torch(file).startswith(_TORCH_FILES) or code.co_name in _TORCH_FUNCTIONS
     if code.co_qualname.startswith("suppress."):
         return False

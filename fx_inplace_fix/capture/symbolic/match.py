@@ -153,7 +153,7 @@ class _Match(TorchFunctionMode):
             return function(*args, **kwargs)
         callee = getattr(function, "intercepts", function)
         self.check(self._expect, callee, calls.short_name(callee), args, kwargs)
-        result = function(*args, **kwargs)
+        result = self._as_one_op(lambda: function(*args, **kwargs))  # It may apply a Function.
         self.check(self._take, args[0] if calls.short_name(callee) in MAKES_LEAF else result)
         return result
 
@@ -161,13 +161,17 @@ class _Match(TorchFunctionMode):
         if self.is_inside or not self.check(self._is_next_layer, module):
             return proceed(module, *args, **kwargs)
         self.check(self._expect, self.nodes[self.position].callee, "", args, kwargs)
-        return self._as_one_op(lambda: proceed(module, *args, **kwargs))
+        result = self._as_one_op(lambda: proceed(module, *args, **kwargs))
+        self.check(self._take, result)
+        return result
 
     def on_function(self, proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_inside or function.__name__ == "BackwardHookFunction":
             return proceed(*args, **kwargs)
         self.check(self._expect, function, function.__name__, args, kwargs)
-        return self._as_one_op(lambda: proceed(*args, **kwargs))
+        result = self._as_one_op(lambda: proceed(*args, **kwargs))
+        self.check(self._take, result)
+        return result
 
     def check(self, step: Callable[..., Any], *args: Any) -> Any:
         """Takes one step of the comparison, unless that has ended."""
@@ -200,11 +204,9 @@ class _Match(TorchFunctionMode):
     def _as_one_op(self, call: Callable[[], Any]) -> Any:
         try:
             self.is_inside = True
-            result = call()
+            return call()
         finally:
             self.is_inside = False
-        self.check(self._take, result)
-        return result
 
     def _is_next_layer(self, module: nn.Module) -> bool:
         ahead = self.position
