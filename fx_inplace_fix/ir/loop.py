@@ -38,6 +38,8 @@ class Variable:
     """The tensors that code can reach through it."""
     trains: Tensors = frozenset()
     """Those of them that are leaves and require grad."""
+    behind: Tensors = frozenset()
+    """For a tensor, the leaves that it was computed from."""
     has_frozen: bool = False
     """Whether it holds a parameter that does not require grad, which `inputs=` would refuse."""
     has_graph: bool = False

@@ -10,6 +10,7 @@ import re
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from torch.optim import Optimizer
 from ...compat.variables import as_module_attributes, locals_of
 from ...ir.loop import Role, Variable
 from ...ir.site import Owner, call_model, owner_of
-from .autograd_graph import numbers_of, output_of
+from .autograd_graph import AutogradGraph, numbers_of, output_of
 
 # A variable may hold a whole data set, so each search looks only this far.
 _MAX_ITEMS = 256
@@ -177,6 +178,7 @@ def describe_variables(frame: FrameType, in_pass: set[int], stale: set[int]) -> 
             _role_of(value),
             holds=numbers_of(tensors),
             trains=numbers_of(t for t in tensors if t.is_leaf and t.requires_grad),
+            behind=numbers_of(AutogradGraph([value]).leaves),
             has_frozen=any(isinstance(t, nn.Parameter) and not t.requires_grad for t in tensors),
             has_graph=not nodes.isdisjoint(in_pass),
             is_stale=not nodes.isdisjoint(stale),
@@ -251,6 +253,8 @@ def _referred_to_by(value: object) -> Iterable[object]:
             return []
         outside = {**function.__globals__, **_closure_of(function)}
         return [outside[name] for name in _names_in(function.__code__) if name in outside]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
     if isinstance(value, type | ModuleType | GradScaler):
         return []
     return _attributes_of(value).values()

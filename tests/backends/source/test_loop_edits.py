@@ -4,7 +4,6 @@ The oracle for a safe edit is the unedited script, with every saved tensor clone
 """
 
 import contextlib
-import difflib
 import runpy
 import textwrap
 
@@ -48,14 +47,18 @@ class Script:
     def mend(self):
         """Writes the edited script beside this one, and returns whether all edits are safe."""
         fixes = [fix_loop(hazard, self.hazards, Sources()) for hazard in self.hazards]
-        self.after = edited(self.text, [edit for fix in fixes for edit in fix.edits])
+        self.edits = [edit for fix in fixes for edit in fix.edits]
+        self.after = edited(self.text, self.edits)
         self.mended = self.path.with_name("mended.py")
         self.mended.write_bytes(self.after.encode())
         return all(fix.is_safe for fix in fixes)
 
     def added(self):
-        diff = difflib.ndiff(self.text.splitlines(), self.after.splitlines())
-        return [line[1:].strip() for line in diff if line.startswith("+")]
+        """The lines that the edits write, without their indentation."""
+        touched = {line.strip() for edit in self.edits for line in edit.text.splitlines()}
+        old = set(map(str.strip, self.text.splitlines()))
+        lines = map(str.strip, self.after.splitlines())
+        return {line for line in lines if line in touched or line not in old}
 
     def weights_at_old_values(self):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
@@ -326,7 +329,7 @@ UNSAFE = {
             opt_g.step()
             opt_g.zero_grad()
         """,
-        ["g_loss.backward(inputs=list(G.parameters()))"],
+        ["g_loss.backward(inputs=list(G.parameters()))", "opt_d.step()", "opt_d.zero_grad()"],
     ),
     "a helper runs both backward and step": (
         """
@@ -372,16 +375,24 @@ UNSAFE = {
     ),
     "the scaler updates between the passes": (
         SAFE["GradScaler"].replace("step(opt_d)", "step(opt_d)\n            scaler.update()"),
-        ["score = D(G(x)).mean()"],
+        ["scaler.scale(-score).backward(inputs=list(G.parameters()))", "scaler.step(opt_d)"],
     ),
-    "one helper clears both gradients": (
-        "def clear():\n    opt_d.zero_grad()\n    opt_g.zero_grad()"
-        + GAN.replace("opt_g.zero_grad()", "clear()"),
-        ["score = D(G(x)).mean()"],
+    "the step comes ahead of its own backward pass": (
+        """
+        for x in data:
+            loss = D(x).mean()
+            opt_d.step()
+            opt_d.zero_grad()
+            loss.backward()
+        """,
+        ["opt_d.step()"],
     ),
-    "a continue may skip the step": (
-        GAN.replace("    opt_g.zero", "    if x.sum() > 99:\n        continue\n    opt_g.zero"),
-        ["score = D(G(x)).mean()"],
+    "clipping reads the gradients of both networks": (
+        GAN.replace(
+            "opt_g.step()",
+            "nn.utils.clip_grad_norm_([*G.parameters(), *D.parameters()], 0.1)\n    opt_g.step()",
+        ),
+        ["(-score).backward(inputs=list(G.parameters()))", "opt_d.step()  # the critic"],
     ),
     "the state of an RNN": (RNN, ["h.sum().backward()", "h = h.detach()"]),
     "state without retain_graph": (RNN.replace("retain_graph=True", ""), ["h = h.detach()"]),
@@ -470,14 +481,56 @@ UNSAFE = {
 def test_an_edit_that_changes_what_is_learned_is_unsafe_and_trains(name, tmp_path):
     loop, added = UNSAFE[name]
     script = Script(tmp_path, loop)
-    assert not script.mend() and script.added() == added, script.after
+    assert not script.mend() and script.added() == set(added), script.after
     with diagnosis() as report:
         weights_after(script.mended)
     assert report.hazards == []
 
 
+@pytest.mark.parametrize(
+    "name", ["a helper runs both backward and step", "the scaler updates between the passes"]
+)
+def test_a_move_that_cannot_be_checked_pass_by_pass_still_learns_the_same(name, tmp_path):
+    script = Script(tmp_path, UNSAFE[name][0])
+    script.mend()
+    torch.testing.assert_close(weights_after(script.mended), script.weights_at_old_values())
+
+
 # Each loop, with a part of the reason why it gets no edit.
 UNDECIDED = {
+    "one helper clears both gradients": (
+        "def clear():\n    opt_d.zero_grad()\n    opt_g.zero_grad()"
+        + GAN.replace("opt_g.zero_grad()", "clear()"),
+        "cannot move past",
+    ),
+    "a continue may skip the step": (
+        GAN.replace("    opt_g.zero", "    if x.sum() > 99:\n        continue\n    opt_g.zero"),
+        "cannot move past",
+    ),
+    "two optimizers share an encoder": (
+        """
+        first, second = sgd(G, D), sgd(G, E)
+        code = G(data[0])
+        D(code).mean().backward(retain_graph=True)
+        first.step()
+        second.zero_grad()
+        E(code).mean().backward()
+        second.step()
+        """,
+        "does not show whether",
+    ),
+    "the update that would move needs the other network": (
+        """
+        def update(optimizer, loss):
+            optimizer.zero_grad()
+            loss.backward(retain_graph=True)
+            optimizer.step()
+        score = D(G(data[0])).mean()
+        update(opt_d, score)
+        update(opt_g, -score)
+        """,
+        "runs a backward pass as well as the step",
+    ),
     "optimizers share weights": (
         """
         optimizers = [sgd(G, D), sgd(G, E)]
@@ -537,9 +590,9 @@ UNDECIDED = {
             loss.backward()
             optimizer.step()
         for x in data:
-            x = D(G(x))
+            x = D(x)
             update(opt_d, D(data[0]).mean())
-            update(opt_g, x.mean())
+            update(opt_d, x.mean())
         """,
         "`x` is not computed in the same block",
     ),

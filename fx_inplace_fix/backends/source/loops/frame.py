@@ -54,6 +54,10 @@ class Frame:
         """What the object is that the expression `node` names."""
         return self.loop.variables.get(dotted(node) or "", _UNKNOWN).role
 
+    def trains_only_written(self) -> bool:
+        """Whether every weight that the failed pass reaches has been stepped."""
+        return (self.loop.parameters or self.loop.reached) <= self.loop.written
+
     def runs_backward(self, node: ast.AST) -> bool:
         """Whether this code calls a backward pass, by itself or through other functions."""
         return contains(node, self._passes) or any(method_calls(node, "backward"))

@@ -11,6 +11,8 @@ The result is that of the original order with gradients at the old weights, prov
 2. The step reads the same gradients as before. So the pass is restricted to the other weights.
 3. The gradient that this restriction leaves out was never used. If that is not plain from a
    `zero_grad`, the edit is unsafe.
+
+A helper that clears the gradients, runs backward and steps moves whole, and needs no `inputs=`.
 """
 
 from __future__ import annotations
@@ -22,9 +24,10 @@ from ....ir.loop import LoopEvidence, Role, Tensors
 from ..fixes import CannotPatch, Edit, Fix
 from ..source import Sources
 from .frame import Frame
-from .layout import Compound, Piece, header_of, insertion_below, removal
+from .layout import Compound, Piece, insertion_below, removal
 from .restrict import is_cleared_unused, restriction
 from .statements import (
+    block_of,
     contains,
     dotted,
     method_calls,
@@ -33,12 +36,10 @@ from .statements import (
     overlapping,
     quoted,
     span_of,
-    statement_at,
 )
+from .steps import check_repeatable, is_only_loss, is_whole_update, reads_gradients
 
 _JUMPS = ast.Return, ast.Continue, ast.Break, ast.Yield, ast.YieldFrom
-# Calls that give the same result when a header is run again.
-_REPEATABLE = frozenset({"zip", "enumerate", "len", "reversed", "torch.no_grad"})
 
 
 def move_step(loop: LoopEvidence, others: Sequence[LoopEvidence], sources: Sources) -> Fix:
@@ -82,7 +83,9 @@ class _Move:
         self.stepped: Tensors = frozenset()
         """The weights whose gradients they read."""
         self.restrictions: list[tuple[Edit, str]] = []
-        self.is_safe = True
+        self.dropped: list[ast.stmt] = []
+        self.caveats: list[str] = []
+        """The ways in which the edit may change what is learned."""
 
     def pass_over(self, statement: ast.stmt) -> None:
         """Decides whether the next statement stays or moves."""
@@ -93,6 +96,9 @@ class _Move:
                 self._restrict(frame)
         if contains(statement, self.writes):
             self._move_write(statement)
+        elif self._is_extra_update(statement):
+            self.dropped.append(statement)
+            self.caveats.append("The scaler then updates once in each iteration.")
         elif self._depends_on_pieces(statement):
             self._move_along(statement)
 
@@ -100,6 +106,7 @@ class _Move:
         """The edits, once every statement has been passed over."""
         source = self.frame.source
         edits = [removal(source, piece.statement) for piece in self.pieces]
+        edits += [removal(source, statement) for statement in self.dropped]
         edits += [edit for edit, _ in self.restrictions]
         edits.append(insertion_below(source, self.span[-1], self.pieces))
         moved = " and ".join(dict.fromkeys(map(quoted, self.writes)))
@@ -107,28 +114,38 @@ class _Move:
         if self.restrictions:
             trained = " and ".join(names for _, names in self.restrictions)
             description += f", and restrict that pass to {trained}"
-        description += "."
-        if not self.is_safe:
-            description += (
-                " Its gradient then no longer reaches the stepped weights, where no `zero_grad`"
-                " was seen to clear it before their next step."
-            )
-        return Fix(description, tuple(edits), self.is_safe)
+        description = " ".join([f"{description}.", *dict.fromkeys(self.caveats)])
+        return Fix(description, tuple(edits), is_safe=not self.caveats)
 
     def _move_write(self, statement: ast.stmt) -> None:
         for piece in self._split(statement, ()):
             self.pieces.append(piece)
             held = self.frame.held_by(*piece.parts())
             self.used |= held
-            if self._reads_gradients(piece):
+            if self.frame.runs_backward(piece.statement):
+                self.caveats.append("The backward passes then run in another order.")
+            elif reads_gradients(self.frames, piece.statement) and is_only_loss(
+                self.frame, self.span[0]
+            ):
+                self.caveats.append("The step then follows the gradient of this iteration.")
+            elif reads_gradients(self.frames, piece.statement):
                 self.stepped |= held
         for frame in self.frames:
             if contains(statement, frame.writes) and not frame.loop.written & self.used:
                 raise CannotPatch(f"it is not plain what {quoted(statement)} writes")
 
+    def _is_extra_update(self, statement: ast.stmt) -> bool:
+        """Whether it updates a scaler that the other backward pass uses, and updates later."""
+        scalers = self._scalers_in(statement, "update") & self._moved_scalers("step")
+        block = block_of(self.frame.source, self.span[-1])
+        later = block[block.index(self.span[-1]) + 1 :]
+        updates = [inner for inner in later if isinstance(inner, ast.Expr)]
+        is_repeated = any(scalers & self._scalers_in(inner, "update") for inner in updates)
+        return isinstance(statement, ast.Expr) and is_repeated
+
     def _split(self, statement: ast.stmt, headers: tuple[Compound, ...]) -> list[Piece]:
         """The statement whole, or, if it also runs a backward pass, the part from the write on."""
-        if not self.frame.runs_backward(statement):
+        if not self.frame.runs_backward(statement) or is_whole_update(self.frames, statement):
             return [Piece(statement, headers)]
         if not isinstance(statement, Compound) or getattr(statement, "orelse", None):
             raise CannotPatch(f"{quoted(statement)} runs a backward pass as well as the step")
@@ -136,48 +153,9 @@ class _Move:
         staying, (write, *rest) = statement.body[:first], statement.body[first:]
         if any(map(self.frame.runs_backward, rest)) or self._depends_on_pieces(statement):
             raise CannotPatch(f"{quoted(statement)} runs a backward pass after a step")
-        self._check_repeatable(statement, staying, [write, *rest])
+        check_repeatable(self.frame, statement, staying, [write, *rest])
         headers = (*headers, statement)
         return [*self._split(write, headers), *(Piece(inner, headers) for inner in rest)]
-
-    def _check_repeatable(
-        self, compound: Compound, staying: list[ast.stmt], moving: list[ast.stmt]
-    ) -> None:
-        """A second copy of the header must do for `moving` what the first did."""
-        frame, header = self.frame, header_of(compound)
-        calls = [node for part in header for node in ast.walk(part) if isinstance(node, ast.Call)]
-        read = {name for part in header for name in names_read(part)} - _REPEATABLE
-        bound = {name for inner in compound.body for name in names_bound(inner)}
-        is_repeatable = not overlapping(read, bound) and all(
-            dotted(call.func) in _REPEATABLE for call in calls
-        )
-        if isinstance(compound, ast.For):
-            # The loop is cut in two, so its iterations must not depend on each other.
-            items = names_bound(compound.target)
-            moved = {name for inner in moving for name in names_read(inner)}
-            shared = {name for inner in compound.body for name in names_read(inner)}
-            shared -= overlapping(shared, items | bound)
-            stepped = frame.held_by(*header) & frame.loop.parameters
-            is_repeatable = (
-                is_repeatable
-                and all(frame.variable(name).role is Role.SEQUENCE for name in read)
-                and not any(frame.variable(name).holds & stepped for name in shared)
-                and not any(overlapping(moved, names_bound(inner)) for inner in staying)
-            )
-        if not is_repeatable:
-            raise CannotPatch(f"the step cannot be taken out of {quoted(compound)}")
-
-    def _reads_gradients(self, piece: Piece) -> bool:
-        """Whether the write is a descent step, unlike clipping or a moving average."""
-        for stack in (stack for frame in self.frames for stack in frame.loop.writes):
-            on_the_way = [statement_at(self.frame.sources[p.file], p) for p in stack]
-            if contains(piece.statement, on_the_way):
-                function = self.frame.sources[stack[-1].file].parents[on_the_way[-1]]
-                code = piece.statement if contains(piece.statement, on_the_way[-1:]) else function
-                attributes = {n.attr for n in ast.walk(code) if isinstance(n, ast.Attribute)}
-                if attributes & {"step", "grad"}:
-                    return True
-        return False
 
     def _depends_on_pieces(self, statement: ast.stmt) -> bool:
         parts = [part for piece in self.pieces for part in piece.parts()]
@@ -212,5 +190,9 @@ class _Move:
     def _restrict(self, frame: Frame) -> None:
         stepped = self.stepped & frame.loop.reached
         if stepped:
-            self.is_safe &= is_cleared_unused(frame, stepped)
+            if not is_cleared_unused(frame, stepped):
+                self.caveats.append(
+                    "Its gradient then no longer reaches the stepped weights, where no `zero_grad` "
+                    "was seen to clear it unused."
+                )
             self.restrictions.append(restriction(frame.innermost(), self.stepped))

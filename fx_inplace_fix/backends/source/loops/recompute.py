@@ -15,7 +15,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterable, Sequence
 
-from ....ir.loop import LoopEvidence, Remedy, Variable
+from ....ir.loop import LoopEvidence, Remedy, Role, Variable
 from ..fixes import CannotPatch, Edit, Fix
 from ..source import Sources
 from .detach import outermost_loop_keeping
@@ -42,6 +42,11 @@ def recompute_after_step(loop: LoopEvidence, sources: Sources) -> Fix:
     if not steps or span[steps[-1]] is span[-1]:
         raise CannotPatch("there is no place between the two to run the forward pass again")
     step, after = span[steps[-1]], span[steps[-1] + 1 :]
+    if not _means_new_weights(frame, after):
+        raise CannotPatch(
+            "the loop does not show whether this loss is meant for the weights before the step, "
+            "or is to be recomputed after it"
+        )
     needed: set[str] = set()
     for statement in reversed(after):
         if isinstance(statement, ast.Assign):
@@ -79,6 +84,13 @@ def recompute_in_loop(loop: LoopEvidence, sources: Sources) -> Fix:
     if dropped := frame.without_retain_graph():
         description += ", and drop `retain_graph=True`"
     return Fix(f"{description}. It then follows the weights.", (*edits, *dropped), is_safe=False)
+
+
+def _means_new_weights(frame: Frame, after_step: list[ast.stmt]) -> bool:
+    """Whether the step has to come first: the loss trains its weights again, or calls them anew."""
+    calls = (n.func for each in after_step for n in ast.walk(each) if isinstance(n, ast.Call))
+    models = [function for function in calls if frame.role_of(function) is Role.MODULE]
+    return frame.trains_only_written() or bool(frame.held_by(*models) & frame.loop.written)
 
 
 def _is_stale(variable: Variable) -> bool:

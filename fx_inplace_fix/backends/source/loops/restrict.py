@@ -120,6 +120,8 @@ def is_cleared_unused(frame: Frame, stepped: Tensors) -> bool:
             return False
         if any(method_calls(statement, "zero_grad")) and _always_runs(frame, statement):
             stepped -= held
+        elif statement in later and held & stepped and _uses_gradients(statement):
+            return False
         elif statement in later and _is_step(frame, statement) and held & stepped:
             raise CannotPatch(f"{quoted(statement)} trains the stepped weights on this loss too")
     return not stepped
@@ -134,6 +136,11 @@ def _held_with_headers(frame: Frame, statement: ast.stmt) -> Tensors:
         and overlapping(names_read(statement), names_bound(loop.target))
     ]
     return frame.held_by(statement, *iterated)
+
+
+def _uses_gradients(statement: ast.stmt) -> bool:
+    """Whether it may read gradients, as `clip_grad_norm_` over several networks does."""
+    return any("grad" in name and "zero_grad" not in name for name in names_read(statement))
 
 
 def _is_step(frame: Frame, statement: ast.stmt) -> bool:
