@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils.hooks import BackwardHook, RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 _C: Any = torch._C
 _autograd = _C._autograd
@@ -276,10 +277,36 @@ def is_compiled(module: nn.Module) -> bool:
 
 # Distributed training.
 DDP_BROADCAST = nn.parallel.DistributedDataParallel, "_distributed_broadcast_coalesced"
+_gathered = WeakIdKeyDictionary()
 
 
 def may_be_sharded() -> bool:
-    return "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
+    """Whether either kind of FSDP may be in use. Only `fully_shard` keeps a list of its modules."""
+    has_wrapper = "torch.distributed.fsdp" in sys.modules and torch.distributed.is_initialized()
+    return has_wrapper or bool(_fully_sharded())
+
+
+def _fully_sharded() -> dict[Any, Any]:
+    states = sys.modules.get("torch.distributed._composable_state")
+    return {} if states is None else states._module_state_mapping.data
+
+
+def sharded_original(parameter: Tensor) -> Tensor | None:
+    """The sharded parameter that FSDP gathered `parameter` from, if it did."""
+    if getattr(parameter, "_is_flat_param", False):  # The wrapper swaps this one's `.data`.
+        return parameter
+    if type(parameter) is Tensor or not _fully_sharded():
+        return None
+    if parameter not in _gathered:
+        _gathered[parameter] = None
+        for reference in list(_fully_sharded().values()):
+            state = reference()
+            groups = getattr(state, "_fsdp_param_groups", None)
+            for group in groups or [getattr(state, "_fsdp_param_group", None)]:
+                for entry in getattr(group, "fsdp_params", ()):
+                    if hasattr(entry, "_unsharded_param"):
+                        _gathered[entry._unsharded_param] = entry.sharded_param
+    return _gathered[parameter]
 
 
 def is_sharded(module: nn.Module) -> bool:

@@ -63,7 +63,7 @@ def transformed_copy(tensor: Tensor) -> Tensor:
         return tensor.clone().detach_()
 
 
-def protect_from_outside(records: Iterable[weakref.ref[SavedTensor]]) -> None:
+def protect_from_outside(records: Iterable[SavedTensor]) -> None:
     """Copies the saved tensors that code outside a scope could still write.
 
     1. An activation that only autograd refers to needs no copy.
@@ -71,9 +71,8 @@ def protect_from_outside(records: Iterable[weakref.ref[SavedTensor]]) -> None:
     3. Any other tensor gets one copy, which later calls share while its values stay the same.
     """
     by_storage: dict[torch.UntypedStorage | None, list[SavedTensor]] = defaultdict(list)
-    for saved in (record() for record in records):
-        if saved is not None and is_worth_protecting(saved):
-            by_storage[storage_of(saved.alias())].append(saved)
+    for saved in filter(is_worth_protecting, list(records)):
+        by_storage[storage_of(saved.alias())].append(saved)
     while by_storage:
         storage, group = by_storage.popitem()
         if storage is None:
@@ -93,7 +92,8 @@ def protect(group: list[SavedTensor], memory: Memory) -> None:
 
 
 def is_worth_protecting(saved: SavedTensor) -> bool:
-    if not saved.is_read or (isinstance(saved, OffloadedTensor) and saved.is_freed()):
+    is_freed = isinstance(saved, OffloadedTensor) and saved.is_freed()
+    if is_freed or not saved.is_read:
         return False
     root = root_of(saved.alias())
     is_frozen = is_parameter(root) and not root.requires_grad

@@ -30,7 +30,7 @@ from ...effects.tensors import is_ordinary, is_parameter, root_of, shares_memory
 from ...errors import InplaceError
 from ...ir.advice import OUTSIDE_WRITE_CHOICES
 from ...ir.hazard import Cause
-from .copies import is_worth_protecting, protect, transformed_copy
+from .copies import Copies, is_worth_protecting, protect, transformed_copy
 from .policy import Policy, ScopeState
 
 Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
@@ -57,6 +57,7 @@ class SavedTensorHooks:
         self.policy, self.exposed, self.exported = state.policy, state.exposed, state.exported
         self.has_other_threads = any(m.has_other_threads for m in self.policy.monitors)
         self.run_log = self.policy.run_log
+        self.may_be_sharded = private.may_be_sharded()
         self.recomputed: list[SavedTensor] = []
         self.on_complex: Callable[[], None] | None = None
 
@@ -81,11 +82,22 @@ class SavedTensorHooks:
         if running.on_save is not None:
             running.on_save(saved)
         if self.exposed is not None:
-            self.exposed.append(weakref.ref(saved))
-            if not len(self.exposed) % 4096:  # A block may span a whole training run.
-                self.exposed[:] = [record for record in self.exposed if record() is not None]
+            self.exposed.add(saved)
+        if self.may_be_sharded and saved.is_weight:
+            self._follow_shard(saved, root_of(tensor))
         if self.policy.repairs and (self.exposed is not None or self.exported):
             self._protect_from_numpy(saved, tensor)
+
+    def _follow_shard(self, saved: SavedTensor, weight: Tensor) -> None:
+        """FSDP gathers a weight anew for backward, so it is the shard that must stay the same."""
+        shard = private.sharded_original(weight)
+        if shard is None:
+            return
+        if self.policy.outside_writes and saved.is_checked:
+            saved.evidence = None
+            saved.protect(Copies())
+        elif self.policy.repairs and shard is not weight:
+            saved.witness = SavedTensor(shard, repairs=True)
 
     def _protect_from_numpy(self, saved: SavedTensor, tensor: Tensor) -> None:
         """No mode sees a write through NumPy, so what NumPy can reach is copied at once."""
@@ -112,7 +124,7 @@ class SavedTensorHooks:
 
         def unpack(saved: SavedTensor) -> Tensor:
             with torch_function_off():
-                is_doubtful = monitors or version_of(saved.tensor) != saved.version
+                is_doubtful = monitors or saved.witness or version_of(saved.tensor) != saved.version
                 tensor = _checked(saved, policy) if is_doubtful else saved.tensor
             if running.cause is _BACKWARD_WRITE and not private.backward_keeps_graph():
                 saved.is_read = False  # If this backward writes to it, nothing needs a copy.

@@ -61,7 +61,7 @@ class ScopeState:
     """What one scope has met so far."""
 
     policy: Policy
-    exposed: list[weakref.ref[SavedTensor]] | None = None
+    exposed: weakref.WeakSet[SavedTensor] | None = None
     """With `outside_writes`, the saved tensors to protect when the scope ends."""
     exported: weakref.WeakSet[UntypedStorage] = field(default_factory=weakref.WeakSet)
     """The memory that was handed to NumPy or DLPack in the scope."""

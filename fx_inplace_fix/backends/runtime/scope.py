@@ -70,7 +70,7 @@ class Scope:
         self.state: ScopeState = state
         self.policy: Policy = state.policy
         inherited = parent.state.exposed if parent else None
-        state.exposed = [] if self.protects else inherited
+        state.exposed = weakref.WeakSet() if self.protects else inherited
         self.owns_stand_ins = parent is None or is_in_backward or not parent.policy.may_repair
         self.refused: RefusedWrites = (
             RefusedWrites() if parent is None or self.owns_stand_ins else parent.refused

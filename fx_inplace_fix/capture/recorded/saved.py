@@ -35,7 +35,7 @@ class SavedTensor:
     evidence: Save | None = None
     """Where it was saved. Only `diagnose` pays for that."""
     witness: SavedTensor | None = None
-    """For a tensor that had to be copied at once, the record of the original."""
+    """The record whose version is checked in this one's place, such as that of a weight's shard."""
 
     def __init__(self, tensor: Tensor, repairs: bool) -> None:
         self.is_leaf = is_leaf = tensor.is_leaf
@@ -147,7 +147,7 @@ class RereadTensor(SavedTensor):
         self.old_values = copy(self.tensor)
 
     def has_changed(self) -> bool:
-        if self.is_overwritten or self.is_stale():
+        if self.is_overwritten or (self.witness or self).is_stale():
             return True
         if self.evidence is not None and self.evidence.checksum is not None:
             return checksum_of(self.tensor) != self.evidence.checksum
