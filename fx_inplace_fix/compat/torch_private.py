@@ -32,6 +32,7 @@ keystr = _pytree.keystr
 # Tensors and their memory.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
+is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 negated_view: Callable[[Tensor], Tensor] = torch._neg_view
 versions_kept = torch.autograd._unsafe_preserve_version_counter
 torch_function_off = _C.DisableTorchFunction
@@ -199,6 +200,12 @@ def _set_modes(modes: list[TorchFunctionMode]) -> None:
     list(map(call, pops + pushes))
 
 
+def is_unusual_dispatch() -> bool:
+    """Whether a plain `clone()` would be seen, wrapped or turned into an inference tensor."""
+    is_watched = _C._len_torch_dispatch_stack() or _C._len_torch_function_stack()
+    return bool(is_watched or in_func_transform() or torch.is_inference_mode_enabled())
+
+
 def dispatch_modes_off() -> Any:
     any_on = _C._len_torch_dispatch_stack()
     return _python_dispatch._disable_current_modes() if any_on else nullcontext()
@@ -316,6 +323,5 @@ def is_sharded(module: nn.Module) -> bool:
 
 # Generated code.
 def node_positions(code: Any) -> dict[int, int]:
-    """For each line of the `PythonCode` of an fx graph, the position of its node."""
-    lines = code._lineno_map.items()
-    return {line + code._prologue_start: node for line, node in lines if node is not None}
+    """For each line of an fx graph's `PythonCode`, counted from its `def`, its node's position."""
+    return {line: node for line, node in code._lineno_map.items() if node is not None}

@@ -26,7 +26,8 @@ class GraphCode:
         self.root = _bind_layers(model, extras, graph)
         self.regions = regions_in(graph)
         traces = [node.stack_trace for node in graph.nodes]
-        self.origins = {line: traces[node] for line, node in node_positions(code).items()}
+        first = self.function.__code__.co_firstlineno
+        self.origins = {first + line: traces[node] for line, node in node_positions(code).items()}
         """For each generated line, where the user's code made its op."""
 
     def __call__(self, *values: Any) -> Any:

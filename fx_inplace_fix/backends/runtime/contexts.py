@@ -102,32 +102,49 @@ class _WatchedContext:
         return _backward(self, super().apply_boxed, gradients)  # type: ignore[misc]
 
 
-def watch_context(context: Any, state: ScopeState, hooks: SavedTensorHooks, resume: Resume) -> bool:
-    """Takes over a new `ctx`, unless its Function is one of torch's. Returns whether it did."""
+def watch_context(context: Any, state: ScopeState, hooks: SavedTensorHooks, resume: Resume) -> None:
+    """Takes over a new `ctx`, unless its Function is one of torch's."""
     cls = type(context)
     if _NOTES not in vars(cls):
         setattr(cls, _NOTES, _subclass_for(cls, private.function_of(context)))
     watched = vars(cls)[_NOTES]
     if watched is None or private.in_func_transform():
-        return False
+        return
     context.__class__ = watched
     vars(context)[_NOTES] = ContextNotes(hooks, resume)
+    state.before_write.append(_UntrackedAttributes(context, state.before_write))
     if watched.backward_may_write:
         state.causes.add(Cause.BACKWARD_WRITE)
-    return True
 
 
-def track_attributes(context: Any) -> None:
-    """Once the forward is over, treats each tensor in an attribute of `context` as saved."""
-    notes: ContextNotes = vars(context)[_NOTES]
-    for tensor in tensors_in(vars(context)):
-        if id(tensor) not in notes.attributes and not tensor.is_inference():
-            saved = notes.attributes[id(tensor)] = AttributeTensor(
-                tensor, notes.hooks.policy.repairs
-            )
-            notes.hooks.register(saved, tensor)
-            if saved.evidence is not None:
-                saved.evidence.function, saved.evidence.spot = None, notes.spot
+class _UntrackedAttributes:
+    """Waits for a Function's forward to end, and then treats the tensors on its `ctx` as saved.
+
+    A stored alias of `apply` runs unseen, so the moment is the next write, or the scope's end.
+    """
+
+    def __init__(self, context: Any, queue: list[Any]) -> None:
+        self.context, self.queue = weakref.ref(context), queue
+
+    def __call__(self, *write: object) -> None:
+        if private.in_function_forward() or self not in self.queue:
+            return
+        self.queue.remove(self)
+        attributes = getattr(self.context(), "__dict__", {})
+        for tensor in tensors_in(attributes):
+            notes: ContextNotes = attributes[_NOTES]
+            if id(tensor) not in notes.attributes and not tensor.is_inference():
+                saved = AttributeTensor(tensor, notes.hooks.policy.repairs)
+                notes.attributes[id(tensor)] = saved
+                notes.hooks.register(saved, tensor)
+                if saved.evidence is not None:
+                    saved.evidence.function, saved.evidence.spot = None, notes.spot
+
+
+def track_attributes(state: ScopeState) -> None:
+    for waiting in list(state.before_write):
+        if isinstance(waiting, _UntrackedAttributes):
+            waiting()
 
 
 def _subclass_for(cls: Any, function: Any) -> type | None:

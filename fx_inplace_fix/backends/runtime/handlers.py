@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -22,7 +21,7 @@ from ...effects.tensors import is_parameter, root_of, special_view, storages_of
 from ...ir.hazard import Cause
 from ..graph.ops import copy_to_write
 from .checkpoints import CheckpointedCall
-from .contexts import watch_context
+from .contexts import track_attributes, watch_context
 from .failures import second_try
 from .hooks import foreign_hooks
 from .policy import Policy, ScopeState
@@ -94,10 +93,9 @@ def _on_context(scope: Scope, initialize: Handler, context: Any) -> None:
     if not torch.is_grad_enabled():
         return
     with private.torch_function_off():
-        scope.track_contexts()
+        track_attributes(scope.state)
     resume = partial(_resume, scope.policy, running.within)
-    if watch_context(context, scope.state, scope.hooks, resume):
-        scope.contexts.append(weakref.ref(context))
+    watch_context(context, scope.state, scope.hooks, resume)
 
 
 def _on_function(scope: Scope, apply: Handler, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -220,7 +218,7 @@ def _on_backward(scope: Scope, run: Handler, roots: Any, *args: Any, **kwargs: A
     gradients = args[0] if args else ()
     inputs = args[3] if len(args) > 3 else kwargs.get("inputs")
     with private.torch_function_off():
-        scope.track_contexts()
+        track_attributes(scope.state)
         scope.refused.begin_backward(inputs)
     for monitor in monitors:
         monitor.begin_backward(roots, gradients)

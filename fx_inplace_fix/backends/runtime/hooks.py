@@ -104,7 +104,7 @@ class SavedTensorHooks:
         storage = storage_of(tensor)
         if storage is None or is_parameter(root_of(tensor)):
             return
-        is_reachable = storage in self.exported or (
+        is_reachable = weakref.ref(storage) in self.exported or (
             self.exposed is not None and not storage.resizable()
         )
         if is_reachable and is_worth_protecting(saved):

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ...capture.recorded.events import running
 from ...capture.recorded.saved import SavedTensor
 from ...compat import torch_private as private
-from ...effects.calls import short_name, tensors_in
+from ...effects.calls import name_of, short_name, slots_of, tensors_in
 from ...effects.tensors import shares_memory
 from ...effects.writes import (
     MAKES_LEAF,
@@ -30,7 +30,7 @@ from .causes import inference_tensor
 from .failures import second_try
 from .policy import ScopeState
 from .refused import RefusedWrites
-from .writes import PendingWrite, assign_data, export
+from .writes import PendingWrite, assign_data, export, preserve_recent
 
 _BACKWARD = Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
@@ -38,6 +38,8 @@ _EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
 
 class _Role(Enum):
     PLAIN = "only reads its operands"
+    IN_PLACE = "writes to its first operand"
+    SWITCHED = "does so if it is given `inplace=True`"
     WRITER = "may write to some"
     SOURCE = "makes tensors that may refuse a write"
     EXPORT = "hands memory to code that no mode sees"
@@ -60,10 +62,14 @@ def _role_of(function: Any) -> _Role:
         return _Role.EXPORT
     if name == "data =":
         return _Role.SET_DATA
-    return _Role.WRITER if finder_for(function) else _Role.PLAIN
+    if finder_for(function) is None:
+        return _Role.PLAIN
+    if name_of(function).startswith("Tensor."):
+        return _Role.IN_PLACE
+    return _Role.SWITCHED if "inplace" in slots_of(function, (), {}) else _Role.WRITER
 
 
-_roles, _PLAIN = _Roles(), _Role.PLAIN
+_roles, _PLAIN, _IN_PLACE, _SWITCHED = _Roles(), _Role.PLAIN, _Role.IN_PLACE, _Role.SWITCHED
 
 
 class WriteInterception(TorchFunctionMode):
@@ -109,8 +115,12 @@ class WriteInterception(TorchFunctionMode):
 
     def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         role, refused = _roles[function], self.refused
-        if role is _PLAIN and not (self.views.redirecting or _has_special_keyword(kwargs)):
-            return function(*args, **kwargs)
+        if not (self.views.redirecting or (kwargs and _has_special_keyword(kwargs))):
+            if role is _PLAIN or (role is _SWITCHED and kwargs.get("inplace") is False):
+                return function(*args, **kwargs)
+            is_simple = role is _IN_PLACE or (role is _SWITCHED and kwargs.get("training", True))
+            if is_simple and self._takes_short_way(args, kwargs):
+                return function(*args, **kwargs)
         if role is _Role.BACKWARD:  # Gradients are asked for the leaf itself.
             args = (refused.redirected(args[0]), *args[1:])
             return function(*args, **kwargs)
@@ -129,6 +139,12 @@ class WriteInterception(TorchFunctionMode):
         if is_ordinary or not self.may_repair:
             return self._perform(function, args, kwargs, targets=targets)
         return refused.write(self.state, self._perform, (function, args, kwargs), targets)
+
+    def _takes_short_way(self, args: Any, kwargs: dict[str, Any]) -> bool:
+        if self.monitors or self.state.before_write or not args:
+            return False
+        operands = (*args[1:], *kwargs.values()) if kwargs else args[1:]
+        return preserve_recent(args[0], operands)
 
     def _perform(
         self,

@@ -63,7 +63,7 @@ class ScopeState:
     policy: Policy
     exposed: weakref.WeakSet[SavedTensor] | None = None
     """With `outside_writes`, the saved tensors to protect when the scope ends."""
-    exported: weakref.WeakSet[UntypedStorage] = field(default_factory=weakref.WeakSet)
+    exported: set[weakref.ref[UntypedStorage]] = field(default_factory=set)
     """The memory that was handed to NumPy or DLPack in the scope."""
     causes: set[Cause] = field(default_factory=set)
     """What has needed the guard, apart from plain copies."""

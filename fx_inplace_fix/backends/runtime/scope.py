@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -81,8 +81,7 @@ class Scope:
         # A patch of `Tensor` slows every op down for a while, so this one waits for its need.
         self.complex_patch = Intercepted({SET_ATTRIBUTE: assign_visibly})
         self.hooks.on_complex = self.complex_patch.__enter__
-        self.contexts: list[weakref.ref[Any]] = parent.contexts if parent else []
-        """The `ctx` of each Function whose attributes are not tracked yet."""
+        state.before_write = parent.state.before_write if parent and not is_in_backward else []
         self.checkpoints: weakref.WeakSet[Steps] = weakref.WeakSet()
         self.threads: list[Scope] = []
         """The scopes of the threads that were started in this one."""
@@ -91,7 +90,6 @@ class Scope:
         self._ban = private.why_hooks_are_forbidden()
         self._on_save = running.on_save
         self._thread = threading.get_ident()
-        state.before_write.append(self.track_contexts)
 
     def run(self, work: Callable[[], T], is_lazy: bool = False) -> T:
         """Calls `work` in the scope. A lazy one looks at no op until a tensor has been saved."""
@@ -127,12 +125,6 @@ class Scope:
                 self._leave()
                 raise
 
-    def track_contexts(self, *_: object) -> None:
-        while self.contexts and not private.in_function_forward():
-            context = self.contexts.pop()()
-            if context is not None:
-                track_attributes(context)
-
     def _enter(self, is_lazy: bool) -> None:
         is_idle = is_lazy and not (torch.is_grad_enabled() or any_tensor_is_saved())
         _active.scope = self
@@ -153,10 +145,10 @@ class Scope:
         private.add_mode(self.mode)
 
     def _finish(self) -> None:
-        if not (self.contexts or self.protects or self.hooks.recomputed):
+        if not (self.state.before_write or self.protects or self.hooks.recomputed):
             return
         with private.torch_function_off():
-            self.track_contexts()
+            track_attributes(self.state)
             if self.protects and self.state.exposed:
                 protect_from_outside(self.state.exposed)
                 self.state.exposed.clear()
@@ -195,7 +187,6 @@ class Scope:
     def close(self) -> None:
         """Ends what other threads can feel: the patches, and the scopes of running threads."""
         self.mode.is_open = False
-        self.state.before_write.clear()
         self.hooks.on_complex = None
         self.patches.__exit__()
         self.complex_patch.__exit__()

@@ -12,6 +12,7 @@ The write and its aliases stay as they are, so this is right on every path. It i
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
@@ -23,7 +24,14 @@ from torch.optim import Optimizer
 
 from ...capture.recorded.events import Write, running
 from ...capture.recorded.evidence import note_exposure, note_write
-from ...capture.recorded.saved import Memory, OffloadedTensor, SavedTensor, memories_of, memory_at
+from ...capture.recorded.saved import (
+    Memory,
+    OffloadedTensor,
+    SavedTensor,
+    memories_of,
+    memory_at,
+    recent_records,
+)
 from ...compat import frames
 from ...compat import torch_private as private
 from ...compat.torch_private import version_of
@@ -189,6 +197,34 @@ class PendingWrite:
             memory.drop(records)
 
 
+def preserve_recent(target: Tensor, operands: Sequence[object]) -> bool:
+    """The short way for the commonest write: to a whole activation, just after it was saved.
+
+    Returns whether all is safe for the write. Otherwise nothing has been done.
+    """
+    if type(target) is not Tensor or target.is_leaf or private.base_of(target) is not None:
+        return False
+    if target.layout is not torch.strided or private.is_transformed(target):
+        return False
+    for operand in operands:
+        if operand is target or type(operand) in (list, tuple):
+            return False
+    found = None if private.in_forward_mode() else recent_records(target)
+    if not found:
+        return found is not None
+    version = version_of(target)
+    for saved in found:
+        is_usual = saved.repairs and saved.is_read and saved.version == version
+        if not (is_usual and saved.tensor.is_set_to(target) and saved.tensor.dtype is target.dtype):
+            return False
+    if target.is_complex() or private.is_unusual_dispatch():
+        return False
+    copy = found[0].tensor.clone()
+    for saved in found:
+        saved.preserve(lambda _: copy)
+    return True
+
+
 def _tangents_of(targets: Sequence[Tensor]) -> list[Tensor]:
     """In forward-mode differentiation, a write also changes the tangent of its target."""
     with torch.no_grad():  # A stale view may not be recorded.
@@ -233,4 +269,5 @@ def export(state: ScopeState, tensor: Tensor) -> None:
             asked = [saved for saved in found if repairs and saved.repairs and not saved.is_weight]
             protect(asked, memory)
         if repairs and not is_parameter(root_of(tensor)):
-            state.exported.update(storages_of(tensor))
+            forget = state.exported.discard
+            state.exported.update(weakref.ref(storage, forget) for storage in storages_of(tensor))

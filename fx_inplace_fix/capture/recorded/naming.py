@@ -23,6 +23,7 @@ _TARGETS = {
     Cause.NO_GRAD_VIEW: "a view that was taken under no_grad",
     Cause.LEAF: "a leaf that requires grad",
     Cause.PARAMETER: "a parameter",
+    Cause.SHARED_GRADIENT: "the incoming gradient",
     Cause.OUT_ARGUMENT: "the `out=` argument",
 }
 

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ...compat.torch_private import base_of, version_of
+from ...compat.torch_private import base_of, is_alias, tensors_using, version_of
 from ...effects.tensors import same_values, storages_of
 from .checksums import checksum_of
 from .events import Save, Write
@@ -186,7 +186,7 @@ class Memory:
 _memories: weakref.WeakKeyDictionary[UntypedStorage, Memory] = weakref.WeakKeyDictionary()
 # Most models never write, so a record is filed under its storage only when some write asks.
 _unfiled: deque[weakref.ref[SavedTensor]] = deque()
-_MOST_UNFILED = 2_000
+_MOST_UNFILED, _RECENT = 2_000, 12
 
 
 def track(saved: SavedTensor) -> None:
@@ -214,6 +214,30 @@ def memories_of(tensor: Tensor) -> list[Memory]:
 
 def is_saved(tensor: Tensor) -> bool:
     return any(memory.saved() for memory in memories_of(tensor))
+
+
+def recent_records(tensor: Tensor) -> list[SavedTensor] | None:
+    """All the records on the memory of `tensor`, if a look at the newest few can prove that.
+
+    A write mostly follows its saver closely, and the storage knows how many tensors use it. That
+    spares filing every record of the forward. `tensor` must be dense, and no leaf: then no record
+    holds that very object.
+    """
+    storage = tensor.untyped_storage()
+    if storage in _memories:
+        return None
+    others, found = tensors_using(storage) - 1, []
+    if not others:
+        return found
+    with _filing:
+        for position in range(1, min(len(_unfiled), _RECENT) + 1):
+            saved = _unfiled[-position]()
+            if type(saved) is SavedTensor and is_alias(saved.tensor, tensor):
+                found.append(saved)
+                if len(found) == others:
+                    is_counted_once = len({id(each.tensor) for each in found}) == others
+                    return found if is_counted_once else None
+    return None
 
 
 def forget(storage: UntypedStorage) -> None:

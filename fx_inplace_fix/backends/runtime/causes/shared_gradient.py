@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from ....compat import torch_private as private
-from ....effects.calls import map_tensors
+from ....effects.calls import map_tensors, short_name
 from ....effects.tensors import is_ordinary, shares_memory
+from ....effects.writes import changes_shape
 from ....ir.hazard import Cause
 from ..policy import ScopeState
 
@@ -31,6 +32,8 @@ class SharedGradients:
         self.old_values: list[tuple[Tensor, Tensor]] = []
 
     def before_write(self, target: Tensor, function: Any) -> None:
+        if not isinstance(function, str) and changes_shape(short_name(function)):
+            return  # `unsqueeze_` and its kin overwrite no value.
         hit = [entry for entry in self.watched if shares_memory(entry[0], target)]
         self.watched = [entry for entry in self.watched if not shares_memory(entry[0], target)]
         for gradient, sharing in hit:

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from helpers import (
     BOTH_TIERS,
     ROOT,
+    Net,
     Residual,
     batch,
     gradients,
@@ -31,7 +32,7 @@ def fresh_compiler():
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp1", "fsdp2"])
 def test_two_processes_get_a_single_processs_gradients(wrapper):
-    result = torchrun(ROOT / "tests/sharded_training.py", wrapper)
+    result = torchrun(ROOT / "tests/ecosystem/sharded_training.py", wrapper)
     assert result.stdout.count("checked") == 2, result.stderr[-4000:]
 
 
@@ -124,19 +125,20 @@ def test_each_graph_passes_fx_lint_and_the_interpreter(pattern):
     assert fixed.first.weight.grad.any()
 
 
-@pytest.mark.parametrize("cls", BOTH_TIERS)
+@pytest.mark.parametrize("cls", [*BOTH_TIERS, None], ids=["graph", "guard", "no forward"])
 def test_lightning(cls, tmp_path):
     lightning = pytest.importorskip("lightning")
 
-    class Task(cls, lightning.LightningModule):
+    class Task(cls or Net, lightning.LightningModule):
         def training_step(self, x):
-            return self(x).square().mean()
+            return (self(x) if cls else Residual.forward(self, x)).square().mean()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     class ByHand(Task):
-        forward = true_output
+        def training_step(self, x):
+            return true_output(self, x).square().mean()
 
     model, twin, data = Task(), ByHand(), list(torch.randn(3, 2, 4))
     twin.load_state_dict(model.state_dict())
