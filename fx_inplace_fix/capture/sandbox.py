@@ -39,7 +39,9 @@ class Copies:
         copy = self._values(tensor)
         if is_parameter(tensor):
             copy = nn.Parameter(copy, tensor.requires_grad)
-        vars(copy).update(vars(tensor))
+        self.tensors[id(tensor)] = tensor, copy  # An attribute may lead back to it.
+        for name, value in vars(tensor).items():  # A backward may add to `weight.main_grad`.
+            vars(copy)[name] = self(value) if isinstance(value, Tensor) else value
         return copy.requires_grad_(tensor.requires_grad)
 
     def _values(self, tensor: Tensor) -> Tensor:

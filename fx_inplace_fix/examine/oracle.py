@@ -6,9 +6,11 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -17,6 +19,10 @@ from ..compat.torch_private import base_of
 from ..effects.calls import map_tensors, short_name
 from ..effects.writes import MAKES_LEAF, SPLITS
 from ..ir.site import is_ours
+
+
+_weights: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
+"""For the memory of each clone of a weight, that weight."""
 
 
 def _is_filled_later(tensor: Tensor) -> bool:
@@ -36,7 +42,10 @@ def _clone(tensor: Tensor) -> Tensor:
     if _is_filled_later(tensor):
         return tensor
     with torch.enable_grad():  # Inside `torch.func`, outer transforms need the copy's history.
-        return tensor.clone().detach_()
+        copy = tensor.clone().detach_()
+    if type(tensor) is nn.Parameter and tensor.layout is torch.strided:
+        _weights[copy.untyped_storage()] = tensor
+    return copy
 
 
 _HOOKS = _clone, lambda copy: copy
@@ -88,6 +97,29 @@ def refusals_avoided() -> Iterator[None]:
     """Also makes no tensor that refuses a write. Its copies may change the forward."""
     with clone_on_save(copy_views=True), _Writable():
         yield
+
+
+def isolate_functions(outputs: list[Tensor]) -> None:
+    """Gives each custom Function's backward gradients of its own, and its weights themselves."""
+    seen, pending = set(), [output.grad_fn for output in outputs]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        pending += [parent for parent, _ in node.next_functions]
+        if isinstance(node, BackwardCFunction):
+            node.register_prehook(lambda gradients: map_tensors(Tensor.clone, gradients))
+            members = {"__slots__": (), "saved_tensors": property(_saved_with_weights)}
+            node.__class__ = type(type(node).__name__, (type(node),), members)
+
+
+def _saved_with_weights(context: Any) -> tuple[Any, ...]:
+    def weight_or_copy(copy: Tensor) -> Tensor:
+        weight = _weights.get(copy.untyped_storage()) if copy.layout is torch.strided else None
+        return weight if weight is not None and torch.equal(weight, copy) else copy
+
+    return map_tensors(weight_or_copy, super(type(context), context).saved_tensors)
 
 
 def _copy_into(out: Tensor, result: Tensor) -> Tensor:

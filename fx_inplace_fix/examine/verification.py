@@ -18,8 +18,8 @@ from ..compat.messages import is_refusal
 from ..effects.calls import map_tensors
 from ..effects.tensors import exact_copy, same_values
 from ..errors import UsageError, VerificationError
-from ..wrappers.module import original_of
-from .oracle import clone_on_save, refusals_avoided
+from ..wrappers.module import Converted, original_of
+from .oracle import clone_on_save, isolate_functions, refusals_avoided
 from .trial import examples_of, misfit_explained, tensors_of, trial
 
 _TOLERANCE = {
@@ -35,6 +35,8 @@ class _Run:
     forward: dict[str, Any]
     """All that a caller can see after the call."""
     gradients: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, Any] = field(default_factory=dict)
+    """The parameters after backward."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Expected:
 
     forward: dict[str, Any]
     gradients: dict[str, Any]
+    weights: dict[str, Any]
     no_oracle: str | None = None
     """Why the true gradients are not known, if they are not."""
 
@@ -69,7 +72,7 @@ def expected_of(model: nn.Module, examples: Call) -> Expected:
     with misfit_explained():
         try:
             oracle = _run(model, examples, clone_on_save)
-            return Expected(oracle.forward, oracle.gradients)
+            return Expected(oracle.forward, oracle.gradients, oracle.weights)
         except RuntimeError as error:
             if not is_refusal(error):
                 raise
@@ -78,12 +81,17 @@ def expected_of(model: nn.Module, examples: Call) -> Expected:
         oracle = _run(model, examples, refusals_avoided, lambda leaf: leaf.clone())
         _compare(oracle.forward, forward, "differs")
     except (RuntimeError, VerificationError) as error:
-        return Expected(forward, {}, no_oracle=str(error))
-    return Expected(forward, oracle.gradients)
+        return Expected(forward, {}, {}, no_oracle=str(error))
+    return Expected(forward, oracle.gradients, oracle.weights)
 
 
 def check_against(expected: Expected, fixed: nn.Module, examples: Call) -> None:
     """The second half of `verify`: runs `fixed`, which may be in another process."""
+    for _ in range(2 if isinstance(fixed, Converted) else 1):  # Its first call runs guarded.
+        _check_once(expected, fixed, examples)
+
+
+def _check_once(expected: Expected, fixed: nn.Module, examples: Call) -> None:
     try:
         actual = _run(fixed, examples, nullcontext)
     except Exception as error:
@@ -96,6 +104,7 @@ def check_against(expected: Expected, fixed: nn.Module, examples: Call) -> None:
             "The forward pass is right, but there is no oracle for the gradient: the original "
             f"cannot be differentiated by plain copies ({expected.no_oracle})"
         )
+    _compare(actual.weights, expected.weights, "differs from the original's")
     _compare(actual.gradients, expected.gradients, "is not the true one", share_scale=True)
 
 
@@ -124,15 +133,22 @@ def _run(
             "the random stream": torch.get_rng_state(),
         }
         parameters = {f"`{name}`": parameter for name, parameter in model.named_parameters()}
-        run = _Run(map_tensors(exact_copy, seen) | map_tensors(Tensor.detach, parameters))
+        run = _Run(map_tensors(exact_copy, seen))
         generator = torch.Generator().manual_seed(0)
         weights = [torch.randn(output.shape, generator=generator) for output in outputs]
         pairs = [(o, w.to(o)) for o, w in zip(outputs, weights) if o.requires_grad]
+        if context is not nullcontext:
+            isolate_functions([output for output, _ in pairs])
         if pairs:
             torch.autograd.backward([o for o, _ in pairs], [weight for _, weight in pairs])
         for name, leaf in (leaves | parameters).items():
             gradient = torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
             run.gradients[f"the gradient of {name}"] = gradient
+        # A fused backward may step a weight, or keep its gradient in an attribute.
+        for name, parameter in parameters.items():
+            kept = {key: v for key, v in vars(parameter).items() if isinstance(v, Tensor)}
+            run.gradients |= {f"`{key}` of {name}": value for key, value in kept.items()}
+            run.weights[name] = parameter.detach()
         return run
 
 

@@ -56,3 +56,51 @@ def test_state_gradients_and_the_random_stream_stay():
 def test_it_needs_inputs():
     with pytest.raises(UsageError, match="Pass example inputs"):
         verify(Residual(), Residual())
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.neg_()
+
+
+class KeepsMainGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        if hasattr(weight, "main_grad"):
+            weight.main_grad += x.t() @ gradient
+        return gradient @ weight.t(), None
+
+
+def test_a_backward_that_corrupts_a_shared_gradient_fails():
+    model = net(lambda self, x: (self.a(x) + Reverse.apply(self.b(x))).tanh())
+    with pytest.raises(VerificationError, match="gradient of `a.weight`"):
+        verify(model, model, batch())
+    verify(model, make_autograd_safe(model), batch())
+
+
+def test_a_backward_that_drops_main_grad_fails():
+    def behind_hooks(self, x):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
+            return model.forward.__func__(self, x)
+
+    model, twin = (
+        net(lambda self, x: KeepsMainGrad.apply(self.a(x), self.b.weight)),
+        net(behind_hooks),
+    )
+    model.b.weight.main_grad = torch.zeros(4, 4)
+    twin.a, twin.b, twin.scale = model.a, model.b, model.scale
+    with pytest.raises(VerificationError, match="main_grad"):
+        verify(model, twin, batch())
+    verify(model, make_autograd_safe(model), batch())
+    assert not model.b.weight.main_grad.any()

@@ -69,6 +69,13 @@ class SavedTensorHooks:
         _packs_in_use.add(pack)
         return pack, unpack
 
+    def pop(self, also_wrapped: bool = False) -> None:
+        """Takes these hooks off the stack. Those that wrap the user's end with the user's block."""
+        while (top := private.top_hooks()) and getattr(top[0], "maker", None) is self:
+            if foreign_hooks(top) and not also_wrapped:
+                return
+            private.pop_hooks()
+
     def register(self, saved: SavedTensor, tensor: Tensor) -> None:
         """Makes `saved`, the new record of `tensor`, known to the writes that follow."""
         if self.policy.monitors:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from enum import Enum
 from typing import Any
@@ -75,17 +76,24 @@ _roles, _PLAIN, _IN_PLACE, _SWITCHED = _Roles(), _Role.PLAIN, _Role.IN_PLACE, _R
 class WriteInterception(TorchFunctionMode):
     """Sends each op of a scope on its way. Most only read, and pass straight through."""
 
-    def __init__(self, state: ScopeState, refused: RefusedWrites) -> None:
+    def __init__(
+        self, state: ScopeState, refused: RefusedWrites, on_closed: Callable[[], None]
+    ) -> None:
         super().__init__()
         self.state, self.refused, self.views = state, refused, refused.views
         self.monitors, self.may_repair = state.policy.monitors, state.policy.may_repair
         self.run_log = state.policy.run_log
         self.is_open = True
+        self.on_closed = on_closed
+        """Tidies up in a thread that has outlived the scope, which only that thread can do."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if is_dynamo_compiling() or not self.is_open:
+        if is_dynamo_compiling():
+            return function(*args, **(kwargs or {}))
+        if not self.is_open:
+            self.on_closed()
             return function(*args, **(kwargs or {}))
         try:
             if self.monitors:

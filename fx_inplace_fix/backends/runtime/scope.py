@@ -76,7 +76,7 @@ class Scope:
             RefusedWrites() if parent is None or self.owns_stand_ins else parent.refused
         )
         self.hooks = SavedTensorHooks(state)
-        self.mode = WriteInterception(state, self.refused)
+        self.mode = WriteInterception(state, self.refused, self.hooks.pop)
         self.patches = Intercepted(handlers)
         # A patch of `Tensor` slows every op down for a while, so this one waits for its need.
         self.complex_patch = Intercepted({SET_ATTRIBUTE: assign_visibly})
@@ -173,8 +173,7 @@ class Scope:
         for steps in list(self.checkpoints):  # Torch 2.9 leaves a failed checkpoint open.
             if inspect.getgeneratorstate(steps) != inspect.GEN_RUNNING:
                 steps.close()
-        while (top := private.top_hooks()) and getattr(top[0], "maker", None) is self.hooks:
-            private.pop_hooks()
+        self.hooks.pop(also_wrapped=True)
         if self._ban is not None:
             private.forbid_hooks(self._ban, False)
         if self._replaced is not None and self._replaced.is_open:

@@ -35,7 +35,15 @@ from ...capture.recorded.saved import (
 from ...compat import frames
 from ...compat import torch_private as private
 from ...compat.torch_private import version_of
-from ...effects.tensors import extent_of, is_parameter, overlap, root_of, shares_memory, storages_of
+from ...effects.tensors import (
+    extent_of,
+    is_ordinary,
+    is_parameter,
+    overlap,
+    root_of,
+    shares_memory,
+    storages_of,
+)
 from ...ir.hazard import Cause
 from .copies import Copies, protect
 from .policy import ScopeState
@@ -204,7 +212,7 @@ def preserve_recent(target: Tensor, operands: Sequence[object]) -> bool:
     """
     if type(target) is not Tensor or target.is_leaf or private.base_of(target) is not None:
         return False
-    if target.layout is not torch.strided or private.is_transformed(target):
+    if not is_ordinary(target) or private.is_transformed(target):
         return False
     for operand in operands:
         if operand is target or type(operand) in (list, tuple):
@@ -215,6 +223,7 @@ def preserve_recent(target: Tensor, operands: Sequence[object]) -> bool:
     version = version_of(target)
     for saved in found:
         is_usual = saved.repairs and saved.is_read and saved.version == version
+        is_usual = is_usual and is_ordinary(saved.tensor)
         if not (is_usual and saved.tensor.is_set_to(target) and saved.tensor.dtype is target.dtype):
             return False
     if target.is_complex() or private.is_unusual_dispatch():

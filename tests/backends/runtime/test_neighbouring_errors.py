@@ -118,7 +118,7 @@ def through_numpy(self, x, by_hand):
 REPAIRED = {
     shared_gradient: Cause.SHARED_GRADIENT,
     saved_input: Cause.BACKWARD_WRITE,
-    kept_on_ctx: None,
+    kept_on_ctx: Cause.STATE_UPDATE,
     dirty_view: Cause.PASSED_THROUGH,
     sparse_values: Cause.INPLACE_OP,
     own_transpose: Cause.OVERLAP,
@@ -148,8 +148,8 @@ def test_is_repaired(forward):
 def test_diagnose_names_the_line(forward):
     with contextlib.suppress(RuntimeError), diagnose() as report:
         three_steps(forward, False)
-    (hazard,) = report.hazards
-    assert "written" in comment_at(hazard.written_at) and REPAIRED[forward] in (hazard.cause, None)
+    assert all("written" in comment_at(hazard.written_at) for hazard in report.hazards)
+    assert REPAIRED[forward] in [hazard.cause for hazard in report.hazards]
 
 
 @pytest.mark.parametrize(
