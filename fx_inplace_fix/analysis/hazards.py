@@ -9,9 +9,6 @@ from ..ir.plan import Conflict, Finding, Findings, Refusal, Save
 from ..ir.trace import Alias, OpRecord, Origin, Value
 from .aliases import Dataflow, Memory, is_partial
 from .guesses import Guesses
-from .naming import describe
-
-__all__ = ["describe", "find_hazards"]
 
 _FILLS = frozenset({"__setitem__", "copy_", "index_copy_", "index_put_", "scatter_"})
 # Autograd cannot rebase these views after a write, so it refuses one.

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -51,9 +52,12 @@ class Constructors:
             for parent in model.modules()
             for name, child in parent.named_children()
         }
+        self.sharing_flag: dict[ast.expr, dict[Constructor, None]] = defaultdict(dict)
+        """The constructors that one flag serves: several, if a `partial` has it."""
         # Thousands of layers may come from one line, so each search of the source is made once.
         self.of = cache(self._of)
         self._candidates = cache(self._find_candidates)
+        self._calls_in = cache(self._find_calls_in)
         self._siblings = cache(_siblings)
 
     def _of(self, layer: nn.Module) -> list[Constructor]:
@@ -80,12 +84,7 @@ class Constructors:
         self, kind: type, owners: tuple[type, ...], attribute: str
     ) -> tuple[list[Constructor], bool]:
         """The calls of `kind`, and whether they are known to reach the first owner's attribute."""
-        found = [
-            Constructor(source, call, flag)
-            for source in self._files_of(owners)
-            for call in self._calls_in(source, kind.__name__)
-            if (flag := inplace_flag(call, kind))
-        ]
+        found = [made for source in self._files_of(owners) for made in self._calls_in(source, kind)]
         classes = [cls.__name__ for cls in owners[0].__mro__] if owners else []
         wanted = {(cls, attribute) for cls in (*classes, "")}
         unnamed = {(cls, "") for cls in classes}  # As by `self.add_module(name, layer)`.
@@ -95,11 +94,31 @@ class Constructors:
                 return owned, True
         return [each for each in found if not homes[each]], False
 
-    def _calls_in(self, source: Source, name: str) -> list[ast.Call]:
-        names = self.project.names(source)
-        uses = [*names.variables.get(name, ()), *names.attributes.get(name, ())]
-        calls = (source.parents[use] for use in uses)
-        return [c for c in calls if isinstance(c, ast.Call) and called_name(c) == name]
+    def _find_calls_in(self, source: Source, kind: type) -> list[Constructor]:
+        """The calls that turn `inplace` on, also through `act_layer=nn.ReLU` or a `partial`."""
+        names, name = self.project.names(source), kind.__name__
+        found: dict[ast.Call, Constructor] = {}
+        for use in (*names.variables.get(name, ()), *names.attributes.get(name, ())):
+            bound = _flag_of_partial(source.parents[use], kind)
+            for file, call, *_ in self.callers.of_value(source, use).calls:
+                if flag := inplace_flag(call, kind) or (bound if file is source else None):
+                    found[call] = Constructor(file, call, flag)
+        # The class may also come from a table or a config, as in `ACTIVATIONS[name](inplace=True)`.
+        for call in (node for node in source.parents if isinstance(node, ast.Call)):
+            is_named = called_name(call) == "partial" or self._is_known(source, call.func)
+            if not is_named and (flag := inplace_flag(call, None)):
+                found.setdefault(call, Constructor(source, call, flag))
+        for made in found.values():
+            self.sharing_flag[made.flag][made] = None
+        return list(found.values())
+
+    def _is_known(self, source: Source, callee: ast.expr) -> bool:
+        name = getattr(callee, "attr", None) or getattr(callee, "id", "")
+        return (
+            hasattr(nn, name)
+            or hasattr(nn.functional, name)
+            or name in self.project.names(source).definitions
+        )
 
     def _files_of(self, owners: tuple[type, ...]) -> list[Source]:
         """The files of the owners' classes, of the functions they import, and of the traces."""
@@ -144,6 +163,12 @@ def with_layer_places(
         return replace(hazard, layer=replace(hazard.layer, made_at=made_at))
 
     return [with_place(hazard) for hazard in hazards]
+
+
+def _flag_of_partial(node: ast.AST, kind: type) -> ast.expr | None:
+    if not (isinstance(node, ast.Call) and called_name(node) == "partial"):
+        return None
+    return inplace_flag(ast.Call(node.args[0], node.args[1:], node.keywords), kind)
 
 
 def _siblings(container: Iterable[nn.Module]) -> tuple[list[nn.Module], dict[int, int]]:

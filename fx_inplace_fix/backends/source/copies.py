@@ -9,14 +9,20 @@ from ...ir.trace import Alias, OpRecord, Value
 from . import syntax
 from .fixes import CannotPatch
 from .lines import Lines
+from .outer_copies import copies_of_argument, copies_of_returned
 from .proposals import Proposal, first_of, propose
 from .source import Source
 from .static.tokens import Mark, Move
-from .visibility import doubt_about_type, doubt_about_writes, first_doubt
+from .visibility import doubt_about_copy, doubt_about_type, doubt_about_writes, first_doubt
 
 
 def copy_operand(lines: Lines, op: OpRecord, value: Value) -> Proposal:
-    """`f(x.clone())`."""
+    """`f(x.clone())`, at the saver, or at a caller if fewer calls pay for it there."""
+    proposals = [_copy_at_saver(lines, op, value), *copies_of_argument(lines, op, value)]
+    return min(proposals, key=lambda proposal: proposal.cost)
+
+
+def _copy_at_saver(lines: Lines, op: OpRecord, value: Value) -> Proposal:
     source, node = lines.sources.at(op.place)
     found = [each.expression for each in syntax.operands_of(op, node) if each.value is value]
     found = found[1:] if value in op.writes else found  # In `x.mul_(x)`, the first is written.
@@ -42,15 +48,16 @@ def _doubt_about_operand(lines: Lines, place: Place, expression: ast.expr) -> st
         passes_on = any(value in r.sources and r.alias is not Alias.SAME for r in op.results)
         if passes_on or syntax.target_of(op, node) is expression:
             raise CannotPatch("another call from this line writes that operand, or returns it")
-    if isinstance(node, ast.Call):
-        effect = lines.program.effect_of(source, node)
-        if expression in (*effect.returns, *effect.keeps):
-            return f"{syntax.quoted(node.func)} may write or return its argument in another setup"
-    return doubt_about_type(lines, source, expression)
+    return doubt_about_copy(lines, source, node, expression)
 
 
 def copy_result(lines: Lines, value: Value) -> Proposal:
-    """`f(x).clone()`."""
+    """`f(x).clone()`, at the op that makes `value`, or at a caller that it is returned to."""
+    proposals = [_copy_at_maker(lines, value), *copies_of_returned(lines, value)]
+    return min(proposals, key=lambda proposal: proposal.cost)
+
+
+def _copy_at_maker(lines: Lines, value: Value) -> Proposal:
     op = value.op
     if op is None:
         raise CannotPatch("a copy of the argument would also hide the write from other callers")

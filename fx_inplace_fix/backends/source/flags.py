@@ -31,6 +31,7 @@ def _proposal(lines: Lines, constructors: tuple[Constructor, ...]) -> Proposal:
     literals: list[Node] = []
     affected, note = list(constructors), ""
     for made in constructors:
+        affected += lines.constructors.sharing_flag[made.flag]
         if isinstance(made.flag, ast.Constant):
             literals.append(Node(made.source, made.flag))
         elif option := _option_behind(lines, made):
@@ -42,7 +43,7 @@ def _proposal(lines: Lines, constructors: tuple[Constructor, ...]) -> Proposal:
     doubt = first_doubt(_doubt_about_layer(lines, made) for made in dict.fromkeys(affected))
     edits = [source.replace(literal, "False") for source, literal in literals]
     name = ast.unparse(constructors[0].call.func)
-    return propose(f"Make this `{name}` with `inplace=False`.{note}", edits, doubt)
+    return propose(f"Call `{name}` with `inplace=False`.{note}", edits, doubt)
 
 
 def _option_behind(lines: Lines, made: Constructor) -> tuple[list[Node], list[Constructor]] | None:

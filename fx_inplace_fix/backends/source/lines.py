@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 from ...ir.site import Instruction, Owner, Place, owner_of, place_at
-from ...ir.trace import OpRecord
+from ...ir.trace import OpRecord, Value
 from ...pipeline import PlannedTrace
 from .constructors import Constructors
 from .fixes import CannotPatch
@@ -76,6 +76,22 @@ class Lines:
         """The ops that ran anywhere inside `node`, each with the frame that was there."""
         return [frame for part in ast.walk(node) for frame in self._frames_at.get(part, ())]
 
+    def starts(self, node: ast.AST) -> dict[OpRecord, int]:
+        """For each op that ran inside `node`, the index at which that run of `node` began.
+
+        Runs that follow each other with no op between them count as one.
+        """
+        return self.once(_starts, node)
+
+    def count_runs(self, node: ast.AST) -> int:
+        return len({(self.trace_of[op], start) for op, start in self.starts(node).items()})
+
+    def last_reader(self, op: OpRecord, value: Value) -> OpRecord | None:
+        """The last op from `op` on that reads this tensor object. None if it outlives the trace."""
+        planned = self.trace_of[op]
+        index = max(planned.flow.last_use(value), op.index)
+        return planned.trace.ops[int(index)] if index < len(planned.trace.ops) else None
+
     def count_calls(self, place: Place | None) -> int:
         """How often the expression at `place` ran. A container's call runs many ops."""
         return self.once(_count_calls, place)
@@ -91,3 +107,11 @@ class Lines:
 
 def _count_calls(lines: Lines, place: Place | None) -> int:
     return len({id(op.passage or op) for op in lines.at_place[place]})
+
+
+def _starts(lines: Lines, node: ast.AST) -> dict[OpRecord, int]:
+    starts: dict[OpRecord, int] = {}
+    for op in sorted({frame.op for frame in lines.frames_in(node)}, key=lambda op: op.index):
+        previous = lines.trace_of[op].trace.ops[op.index - 1] if op.index else op
+        starts[op] = starts.get(previous, op.index)
+    return starts

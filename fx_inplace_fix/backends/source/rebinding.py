@@ -89,28 +89,18 @@ def _uses(block: ast.AST, name: str) -> list[ast.Name]:
 def _copy_at(
     lines: Lines, op: OpRecord, after: int, source: Source, statement: ast.stmt, name: str
 ) -> Proposal:
-    if lines.once(_starts, statement)[op] <= after:
+    if lines.starts(statement)[op] <= after:
         raise CannotPatch("the statement saves the tensor that it writes")
     return lines.once(_proposal, source, statement, name)
-
-
-def _starts(lines: Lines, statement: ast.stmt) -> dict[OpRecord, int]:
-    """For each op that ran in `statement`, the index at which that run of the statement began."""
-    starts: dict[OpRecord, int] = {}
-    for op in sorted({frame.op for frame in lines.frames_in(statement)}, key=lambda op: op.index):
-        previous = lines.trace_of[op].trace.ops[op.index - 1] if op.index else op
-        starts[op] = starts.get(previous, op.index)
-    return starts
 
 
 def _proposal(lines: Lines, source: Source, statement: ast.stmt, name: str) -> Proposal:
     """Checks the copy against each write that any run of the statement made to the variable."""
     uses = _uses(statement, name)
-    if not uses or any(
-        isinstance(n, ast.comprehension) and _assigns(source, n, name) for n in ast.walk(statement)
-    ):
+    loops = (node for node in ast.walk(statement) if isinstance(node, ast.comprehension))
+    if not uses or any(_assigns(source, loop, name) for loop in loops):
         raise CannotPatch("the written tensor has no variable of its own here")
-    starts, scope = lines.once(_starts, statement), scope_of(source, statement)
+    starts, scope = lines.starts(statement), scope_of(source, statement)
     edits = [source.before_statement(statement, f"{name} = {name}.clone()")]
     description = f"Copy `{name}` before it is written."
     returns = _return_from_hook(lines, source, scope, name)
@@ -125,8 +115,7 @@ def _proposal(lines: Lines, source: Source, statement: ast.stmt, name: str) -> P
     if not isinstance(statement, _SIMPLE):  # The loop may never come to use the variable.
         moved = lines.program.run(source, scope, move).moved
         doubts.append(doubt_about_kinds(uses[0], lines.program.kinds_in(moved)))
-    runs = {(lines.trace_of[op], start) for op, start in starts.items()}
-    return propose(description, edits + returns, first_doubt(doubts), len(runs))
+    return propose(description, edits + returns, first_doubt(doubts), lines.count_runs(statement))
 
 
 def _written_through(lines: Lines, frame: Frame, name: str) -> Value | None:

@@ -67,7 +67,7 @@ def arguments_of(op: OpRecord, node: ast.AST) -> dict[str, object]:
     args: tuple[ast.expr, ...]
     match node:
         case ast.Call(func=function, keywords=keywords):
-            if _unpacks(node):
+            if unpacks(node):
                 raise CannotPatch("the call unpacks its arguments")
             args = tuple(node.args)
             if op.is_method and isinstance(function, ast.Attribute):
@@ -87,7 +87,7 @@ def arguments_of(op: OpRecord, node: ast.AST) -> dict[str, object]:
 def operands_of(op: OpRecord, node: ast.AST) -> list[Operand]:
     """Each operand that has an expression of its own."""
     if op.passage is not None and isinstance(node, ast.Call):
-        pairs = () if _unpacks(node) else zip(node.args, op.passage.inputs)
+        pairs = () if unpacks(node) else zip(node.args, op.passage.inputs)
         return [Operand(expression, value) for expression, value in pairs if value]
     if not is_own_call(op, node):
         raise CannotPatch(INSIDE_TORCH)
@@ -113,6 +113,7 @@ def _operands(expression: object, argument: object) -> list[Operand]:
     return []
 
 
-def _unpacks(call: ast.Call) -> bool:
+def unpacks(call: ast.Call) -> bool:
+    """Whether the call has `*args` or `**kwargs`."""
     is_starred = any(isinstance(argument, ast.Starred) for argument in call.args)
     return is_starred or any(keyword.arg is None for keyword in call.keywords)

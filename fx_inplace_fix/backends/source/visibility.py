@@ -25,10 +25,8 @@ READ_AFTERWARDS = "other code reads the written tensor afterwards"
 
 def doubt_about_writes(lines: Lines, ops: list[OpRecord], rebound: str | None = None) -> str | None:
     """Who would notice if these writes were out of place. `rebound` would get the result."""
-    for op in ops:
-        planned = lines.trace_of[op]
-        if op not in planned.plan.movable:
-            raise CannotPatch(READ_AFTERWARDS)
+    if any(op not in lines.trace_of[op].plan.movable for op in ops):
+        raise CannotPatch(READ_AFTERWARDS)
     doubt = first_doubt(_doubt_about_write(lines, op, rebound) for op in ops)
     if doubt is None and not all(rebound or _is_handed_on(lines, op) for op in ops):
         raise CannotPatch(READ_AFTERWARDS)
@@ -66,6 +64,15 @@ def holders_of(lines: Lines, op: OpRecord) -> dict[int, set[str]]:
                 raise CannotPatch(READ_AFTERWARDS)
             found[variable.depth].add(variable.name)
     return found
+
+
+def doubt_about_copy(lines: Lines, source: Source, node: ast.AST, operand: ast.expr) -> str | None:
+    """Why the call or operator `node` might not do the same with a copy of `operand`."""
+    if isinstance(node, ast.Call):
+        effect = lines.program.effect_of(source, node)
+        if operand in (*effect.returns, *effect.keeps, *effect.writes):
+            return f"{syntax.quoted(node.func)} may write, keep or return its argument"
+    return doubt_about_type(lines, source, operand)
 
 
 def doubt_about_type(lines: Lines, source: Source, node: ast.expr) -> str | None:
@@ -122,12 +129,8 @@ def _values_in(op: OpRecord, name: str | None, depth: int) -> list[Value]:
 
 
 def _outlives_frame(lines: Lines, op: OpRecord, depth: int, value: Value) -> bool:
-    planned = lines.trace_of[op]
-    last_use = planned.flow.last_use(value)
-    if last_use >= len(planned.trace.ops):
-        return True
-    code = op.stack[depth][0]
-    return all(other is not code for other, _ in planned.trace.ops[int(last_use)].stack)
+    reader, code = lines.last_reader(op, value), op.stack[depth][0]
+    return reader is None or all(other is not code for other, _ in reader.stack)
 
 
 def _refused(source: Source, node: ast.expr) -> set[Mark]:

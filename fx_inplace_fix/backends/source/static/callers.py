@@ -11,7 +11,7 @@ the statements. So it may find a call too many, and misses only what the files d
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
@@ -29,6 +29,7 @@ _HANDS_ON = frozenset(
 )
 _CALLS_ITS_ARGUMENT = frozenset({"checkpoint", "map"})
 _MOST_DEPTH = 4
+_MOST_STEPS = 50_000  # Of all searches for one patch. A common name can lead through every file.
 
 
 class Call(NamedTuple):
@@ -60,6 +61,12 @@ class Callers:
         self.of_value = cache(self._of_value)
         self.of_definition = cache(self._of_definition)
         self._searching: set[ast.AST] = set()
+        self.steps = 0
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether searches now stop early, so that no answer shows all the uses."""
+        return self.steps > _MOST_STEPS
 
     def instances(self, source: Source, cls: ast.ClassDef) -> list[Call]:
         """The calls that construct `cls` or a subclass."""
@@ -93,7 +100,7 @@ def references(project: Project, source: Source, definition: ast.AST) -> Iterato
 def _variable_uses(project: Project, source: Source, at: ast.AST, name: str) -> Iterator[Node]:
     scope = scope_of(source, at)
     if not isinstance(scope, ast.Module):
-        uses = (n for n in ast.walk(scope) if isinstance(n, ast.Name) and n.id == name)
+        uses: Iterable[ast.Name] = project.names(source).within(scope, name)
         yield from (Node(source, use) for use in uses if isinstance(use.ctx, ast.Load))
         return
     for file in project.users_of(source):
@@ -134,16 +141,17 @@ class _Search:
 
     def run(self, starts: list[Node]) -> Uses:
         self._follow_all(starts, 0)
-        while self.pending:
+        while self.pending and not self.callers.is_spent:
             self._step(*self.pending.pop())
         return self.uses
 
     def _follow(self, source: Source, node: ast.AST, depth: int) -> None:
+        self.callers.steps += 1
         if 0 <= depth <= _MOST_DEPTH and (node, depth) not in self.seen:
             self.seen.add((node, depth))
             self.pending.append((source, node, depth))
 
-    def _follow_all(self, nodes: list[Node] | Iterator[Node], depth: int) -> None:
+    def _follow_all(self, nodes: Iterable[Node], depth: int) -> None:
         for source, node in nodes:
             self._follow(source, node, depth)
 

@@ -195,6 +195,7 @@ class Expressions:
             return frozenset([Mark.NUMBER])
         effect = self.effect_of(node)
         self.escape(union(values[part] for part in effect.keeps))
+        self.found.written |= union(values[part] for part in effect.writes)
         shared = union(values[part] for part in effect.returns) - {Mark.NONE, Mark.NUMBER}
         if name in ("from_numpy", "as_tensor"):
             shared = memory_of(items_of(shared))
@@ -218,6 +219,7 @@ class Expressions:
                 self.bind(target.value, tokens)
             case ast.Subscript():
                 whole = self.operands([target.value, target.slice])[target.value]
+                self.found.written |= whole
                 # Only a tensor takes several indices, and it copies what is assigned.
                 if not isinstance(target.slice, ast.Tuple):
                     self.store_in(target.value, whole, tokens, is_certain=False)

@@ -28,11 +28,15 @@ class Returns(Enum):
 def returned_by_op(call: ast.Call) -> Returns | None:
     """For a tensor method or a function of torch. None if no op has this name."""
     name = called_name(call)
-    if name.endswith("_") and not name.endswith("__"):
-        return Returns.FIRST
-    known = _ops().get(name)
-    function = getattr(nn.functional, name, None)
-    return Returns.FIRST if known and inplace_flag(call, function) else known
+    return Returns.FIRST if writes_in_place(call) else _ops().get(name)
+
+
+def writes_in_place(call: ast.Call) -> bool:
+    """Whether this call of a tensor method or a function of torch may write its first operand."""
+    name = called_name(call)
+    if name.endswith("_"):
+        return not name.endswith("__")
+    return inplace_flag(call, getattr(nn.functional, name, None)) is not None
 
 
 def may_pass_on(constructor: ast.Call) -> bool | None:

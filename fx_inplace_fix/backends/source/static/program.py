@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..source import Source
 from . import sharing
 from .callers import Call, Callers
-from .layers import Returns, inplace_flag, may_pass_on, returned_by_op
+from .layers import Returns, inplace_flag, may_pass_on, returned_by_op, writes_in_place
 from .project import Function, Node, Project
 from .sequences import is_shielded
 from .tokens import Argument, CallEffect, Mark, Move, Sharing, Tokens, containers_in
@@ -38,6 +38,8 @@ _LOOKS = frozenset(
 )
 # After these, the tensor object matters, and not only its values.
 _MARKS_THE_OBJECT = frozenset({"register_hook", "retain_grad"})
+_MOST_CALLERS = 200
+_TOO_MANY = "the code has too many possible callers to check them all"
 _OUTSIDE: Tokens = frozenset([Mark.OUTSIDE])
 _ARRAY: Tokens = frozenset([Mark.MUTABLE])
 
@@ -70,6 +72,8 @@ class Program:
             if not found.parameters:
                 continue
             calls, is_used = self.calls_of(source, scope)
+            if self.callers.is_spent or len(pending) > _MOST_CALLERS:
+                return _TOO_MANY
             if not (is_used or (is_called and move is pending[0][1])):
                 return f"the write may reach the caller's `{min(found.parameters)}`"
             for call in calls:
@@ -88,7 +92,7 @@ class Program:
             is_traced = self.has_run(call.source, call.node)
             if reason := self.who_sees(call.source, Move(call.node, operands[:1]), is_traced):
                 return reason
-        return None
+        return _TOO_MANY if self.callers.is_spent else None
 
     def kinds_of(self, source: Source, node: ast.expr) -> Tokens:
         """What `node` may be besides a tensor: None, a number, or a list or an array."""
@@ -192,7 +196,10 @@ class Program:
         returns = returned_by_op(call) if is_op else None
         if returns is not None:
             shared = {Returns.FRESH: (), Returns.FIRST: operands[:1], Returns.ANY: operands}
-            return CallEffect(shared[returns], marks=_ARRAY if name == "numpy" else frozenset())
+            marks = _ARRAY if name == "numpy" else frozenset()
+            outs = tuple(keyword.value for keyword in call.keywords if keyword.arg == "out")
+            writes = operands[:1] if writes_in_place(call) else outs
+            return CallEffect(shared[returns] + outs, (), marks, writes)
         if name in _LOOKS:
             return CallEffect()
         layers = self.attribute_values(source, function)
@@ -207,7 +214,7 @@ class Program:
         if self.has_run(source, call):
             return CallEffect()
         is_for_its_effect = isinstance(source.parents[call], ast.Expr)
-        return CallEffect(operands, operands if is_for_its_effect else ())
+        return CallEffect(operands, operands if is_for_its_effect else (), writes=operands)
 
     def _effect_of_layer(self, source: Source, made: ast.AST, call: ast.Call) -> CallEffect | None:
         """For a `call` of the layer that the expression `made` gives. None if that is unknown."""
@@ -220,7 +227,8 @@ class Program:
         passes_on = self._passes_on(source, made)
         if passes_on is None:
             return None
-        return CallEffect(tuple(call.args[:1]) if passes_on else ())
+        given = tuple(call.args[:1]) if passes_on else ()
+        return CallEffect(given, writes=given)
 
     def _passes_on(self, source: Source, made: ast.AST) -> bool | None:
         """Whether the layer that `made` gives may return its input. None if that is unknown."""
@@ -268,7 +276,7 @@ class Program:
         """What the user's `function` may do with the arguments of `call`."""
         assert isinstance(function, Function | ast.Lambda)
         if function in self._running:  # It is recursive.
-            return CallEffect(tuple(call.args))
+            return CallEffect(tuple(call.args), writes=tuple(call.args))
         found = self.run(source, function, None)
 
         def among(tokens: Tokens) -> tuple[ast.expr, ...]:
@@ -279,7 +287,7 @@ class Program:
         marks = found.returned & {Mark.NONE, Mark.NUMBER} | (_OUTSIDE if is_held else frozenset())
         if containers_in(found.returned):  # The marks may be those of other items.
             marks &= _OUTSIDE
-        return CallEffect(among(found.returned), among(found.escaped), marks)
+        return CallEffect(among(found.returned), among(found.escaped), marks, among(found.written))
 
 
 def _merged(effects: list[CallEffect]) -> CallEffect:
@@ -288,6 +296,7 @@ def _merged(effects: list[CallEffect]) -> CallEffect:
         tuple(part for effect in effects for part in effect.returns),
         tuple(part for effect in effects for part in effect.keeps),
         frozenset().union(*(effect.marks for effect in effects)),
+        tuple(part for effect in effects for part in effect.writes),
     )
 
 

@@ -38,6 +38,7 @@ class Names:
         self.variables: dict[str, list[ast.Name]] = defaultdict(list)
         self.attributes: dict[str, list[ast.Attribute]] = defaultdict(list)
         self.definitions: dict[str, list[Definition]] = defaultdict(list)
+        self._in_scope: dict[ast.AST, dict[str, list[ast.Name]]] = {}
         self.imported: dict[str, str] = {}
         """The full name of each import, such as `torch.nn.functional` for `F`."""
         for node in source.parents:
@@ -57,6 +58,15 @@ class Names:
                 case ast.ImportFrom(module=module, names=names):
                     for alias in names:
                         self.imported[alias.asname or alias.name] = f"{module or ''}.{alias.name}"
+
+    def within(self, scope: ast.AST, name: str) -> list[ast.Name]:
+        """The uses of a variable inside one function."""
+        if scope not in self._in_scope:
+            self._in_scope[scope] = defaultdict(list)
+            for node in ast.walk(scope):
+                if isinstance(node, ast.Name):
+                    self._in_scope[scope][node.id].append(node)
+        return self._in_scope[scope][name]
 
     @cached_property
     def classes(self) -> list[ast.ClassDef]:

@@ -157,6 +157,7 @@ class _Statements(Expressions):
 
     def _update(self, node: ast.AugAssign) -> None:
         old, operand = self.operands([node.target, node.value]).values()
+        self.found.written |= old
         if self.move and self.move.at is node and not self.move.is_before:
             self.make_move(old)
         if containers_in(old) or containers_in(operand):

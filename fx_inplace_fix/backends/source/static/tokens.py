@@ -54,6 +54,7 @@ class CallEffect(NamedTuple):
     """The arguments that other code may hold afterwards."""
     marks: Tokens = NOTHING
     """What else its result may be."""
+    writes: tuple[ast.expr, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Sharing:
     parameters: set[str] = field(default_factory=set)
     """The parameters through which the moved write would have reached a caller."""
     moved: Tokens = NOTHING
+    written: Tokens = NOTHING
     returned: Tokens = NOTHING
     escaped: Tokens = NOTHING
     values: dict[ast.AST, Tokens] = field(default_factory=dict)
