@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fx_inplace_fix.integrations.runner.training import Event, first_difference, sketch
+from fx_inplace_fix.integrations.runner.history import Event, first_difference
+from fx_inplace_fix.integrations.runner.recorder import sketch
 
 
 def history(*gradients, is_restricted=False):

@@ -17,6 +17,7 @@ from rich.text import Text
 
 from ...errors import UsageError
 from ...ir.hazard import NEVER_REPAIRED, Unexamined, merge_key, merged
+from ..runner.history import History, first_difference
 from ..runner.messages import Found, Settings, Warned
 from ..runner.supervisor import Outcome, Supervisor
 from .output import Status, show, show_fixes, show_report, status_of, tell
@@ -25,7 +26,6 @@ from .script import Script
 if TYPE_CHECKING:
     from ...backends.source.patch import Patch
     from ...report.report import Report
-    from ..runner.training import History
 
 _STDERR = 2
 _SHOWN_LINES = 15
@@ -201,8 +201,6 @@ def _fault_of_patched(
     Safe edits must give the first run's losses and gradients in plain PyTorch. Unsafe edits change
     those on purpose, so that run is watched instead, without repairs, and must show no hazard.
     """
-    from ..runner.training import first_difference
-
     settings = Settings(watches=is_unsafe, records=True, patched=patched)
     if first.is_stopped:
         stops = {process.name: process.steps for process in first.finished if process.is_stopped}

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 if TYPE_CHECKING:
     from ...backends.source.patch import Patch
     from ...ir.hazard import Hazard, Unexamined
-    from .training import History
+    from .history import History
 
 INVITATION = "FX_INPLACE_FIX_RUN"
 """The environment variable that names the file with the pickled `Invitation`."""

@@ -32,7 +32,7 @@ from .messages import (
     process_name,
 )
 from .optimizers import Optimizers
-from .training import Recorder
+from .recorder import Recorder
 
 if TYPE_CHECKING:
     from ...report.report import Report
