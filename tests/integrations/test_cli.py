@@ -121,6 +121,7 @@ def test_each_format_and_the_diff(tool):
     )
     assert tool("check nets.py:instance --format html").stdout.startswith("<!doctype html>")
     assert "target=mul]" in tool("diff nets.py:instance").stdout
+    assert "= tanh.mul(2)" in tool("diff nets.py:instance --code").stdout
     clean = tool("diff nets.py:Net -a 4 -a False")
     assert (clean.exit_code, clean.stdout) == (0, "") and "nothing to repair" in clean.stderr
 

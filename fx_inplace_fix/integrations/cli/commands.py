@@ -20,10 +20,10 @@ def check(target: Target, form: str) -> Status:
     return status_of(report)
 
 
-def diff(target: Target) -> Status:
+def diff(target: Target, as_code: bool) -> Status:
     """Prints the repairs of the model's graph."""
     _, report = _analyze(target)
-    changes = report.diff()
+    changes = report.diff(as_code)
     click.echo(changes, nl=False)
     if not changes and report.obstacle:
         tell(f"No graph is changed: the model runs guarded, because {report.obstacle}.")

@@ -83,11 +83,12 @@ def check(form: str, **target: Any) -> int:
 
 @main.command(epilog=TARGET_HELP)
 @_on_target
-def diff(**target: Any) -> int:
+@click.option("--code", is_flag=True, help="Print it as Python code, and not as fx's nodes.")
+def diff(code: bool, **target: Any) -> int:
     """Print the graph before and after its repair, as a diff."""
     from . import commands
 
-    return commands.diff(commands.Target(**target))
+    return commands.diff(commands.Target(**target), code)
 
 
 @main.command(epilog=TARGET_HELP)
