@@ -26,8 +26,8 @@ from .capture.symbolic.result import SymbolicTrace
 from .capture.symbolic.signature import Call, Signature
 from .capture.symbolic.tracer import trace
 from .errors import report_internal_error
-from .ir.hazard import LOOP_MISTAKES, Hazard, Obstacle
-from .ir.plan import GRAPH, Conflict, Finding, Findings, OutOfPlace, Plan, WriteViaCopy
+from .ir.hazard import LOOP_MISTAKES, Cause, Hazard, Obstacle
+from .ir.plan import GRAPH, Conflict, Finding, Findings, OutOfPlace, Plan, Refusal, WriteViaCopy
 from .ir.site import Place
 from .ir.trace import Trace
 
@@ -82,10 +82,15 @@ def _plan_recorded(traced: RecordedTrace, hazards: Sequence[Hazard], is_cut: boo
             return line in reported and traced.was_read_after(saver, writer)
         return traced.was_read_after(saver, writer) or (is_cut and traced.calls[saver].read_at < 0)
 
+    def was_refused(refusal: Refusal) -> bool:
+        """The log knows whether a tensor was a leaf only as of the time when it first met it."""
+        is_about_leaf = refusal.cause in (Cause.LEAF, Cause.PARAMETER)
+        return not is_about_leaf or _line_of(refusal.writer.write_place) in reported
+
     findings = replace(
         findings,
         conflicts=[conflict for conflict in findings.conflicts if is_real(conflict)],
-        refusals=[r for r in findings.refusals if _line_of(r.writer.write_place) in reported],
+        refusals=[refusal for refusal in findings.refusals if was_refused(refusal)],
     )
     return PlannedTrace(
         traced, flow, findings, describe(findings), plan_repairs(flow, findings, GRAPH)

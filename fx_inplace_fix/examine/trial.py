@@ -83,21 +83,28 @@ def tensors_of(output: Any) -> list[Tensor]:
 def observe(model: nn.Module, examples: Call) -> Monitor:
     """Watches two calls and their backward pass. The second shows the next call's writes."""
     monitor = Monitor(keep_going=True)
-    with trial(model, examples) as first, suppress(InplaceError):
+    with trial(model, examples) as first, suppress(InplaceError), misfit_explained():
         second = Call(*tree_map_only(Tensor, Copies(), (first.args, first.kwargs)))
-        with new_scope(Policy(monitors=(monitor,)), is_separate=True).block(), misfit_explained():
-            try:
-                outputs = tensors_of(call_model(model, *first.args, **first.kwargs))
-            except RuntimeError:
-                if not any(hazard.cause in REFUSED for hazard in monitor.log.hazards):
-                    raise
-                return monitor
-            with suppress(Exception):  # Some models cannot be called twice on one cache.
-                call_model(model, *second.args, **second.kwargs)
-            outputs = [output for output in outputs if output.requires_grad]
-            try:
-                call_model(torch.autograd.backward, outputs, [torch.ones_like(o) for o in outputs])
-            except RuntimeError:
-                if not monitor.log.hazards:  # Otherwise they are the likely reason.
-                    raise
+        try:
+            with new_scope(Policy(monitors=(monitor,)), is_separate=True).block():
+                _call_twice_and_differentiate(model, first, second, monitor)
+        except RuntimeError:  # An error from TorchScript gets its hazard as it leaves the scope.
+            if not any(hazard.cause in REFUSED for hazard in monitor.log.hazards):
+                raise
     return monitor
+
+
+def _call_twice_and_differentiate(
+    model: nn.Module, first: Call, second: Call, monitor: Monitor
+) -> None:
+    outputs = tensors_of(call_model(model, *first.args, **first.kwargs))
+    with suppress(Exception):  # Some models cannot be called twice on one cache.
+        call_model(model, *second.args, **second.kwargs)
+    # The caller may also go on with an argument that forward has written.
+    outputs += [tensor for tensor in tensors_of((first.args, first.kwargs)) if not tensor.is_leaf]
+    outputs = [output for output in outputs if output.requires_grad]
+    try:
+        call_model(torch.autograd.backward, outputs, [torch.ones_like(o) for o in outputs])
+    except RuntimeError:
+        if not monitor.log.hazards:  # Otherwise they are the likely reason.
+            raise

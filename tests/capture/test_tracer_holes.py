@@ -3,6 +3,8 @@
 import builtins
 import dataclasses
 import functools
+import gc
+import os
 import sys
 import threading
 import warnings
@@ -15,7 +17,7 @@ from torch import fx, nn
 from torch.nn.utils import parametrize
 
 from fx_inplace_fix import analyze, make_autograd_safe, pipeline
-from fx_inplace_fix.capture.symbolic import side_effects
+from fx_inplace_fix.capture.symbolic import side_effects, tracer
 from fx_inplace_fix.capture.symbolic.recorder import Recorder
 from fx_inplace_fix.capture.symbolic.signature import Call
 from fx_inplace_fix.errors import InternalError
@@ -274,3 +276,54 @@ def test_what_a_gpu_would_save_is_protected(layer, examples):
     position = int(layer is nn.LSTMCell)
     model = net(lambda self, x: self.rnn(x)[position].mul_(2), rnn=layer(4, 4))
     assert len(traced(model, *examples).hazards) == 1
+
+
+class Marked(torch.Tensor):
+    """Shows whether torch function overrides are switched on."""
+
+
+def busy(self, x):
+    with torch.no_grad(), torch.autocast("cpu"):
+        peak = self.a(x).amax()
+    self.count += 1
+    return self.negate(Negate.apply(self.b(x))) / peak
+
+
+def trace_until(line, model):
+    """Interrupts a trace at its `line`th line of library code. Returns how many lines ran."""
+    lines, call = 0, Call((batch(),), {})
+
+    def on_line(frame, event, _):
+        nonlocal lines
+        lines += event == "line"
+        if lines == line:
+            raise KeyboardInterrupt
+        return on_line
+
+    folder = os.path.dirname(os.path.dirname(tracer.__file__))
+
+    def on_call(frame, *_):
+        return on_line if frame.f_code.co_filename.startswith(folder) else None
+
+    sys.settrace(on_call)
+    try:
+        tracer.trace(model, model.forward, call, nn.Module(), shape_specialized=False)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.settrace(None)
+    return lines
+
+
+@pytest.mark.slow
+def test_an_interrupt_at_any_line_leaves_nothing_behind():
+    model = net(busy, count=0, negate=negate)
+
+    def state():
+        python = dict(vars(model)), list(warnings.filters), gc.isenabled()
+        return torch_state(), python, torch.overrides.has_torch_function((Marked(),))
+
+    before, total = state(), trace_until(-1, model)
+    for line in (*range(1, total, total // 150), *range(total - 250, total)):
+        trace_until(line, model)
+        assert state() == before, line

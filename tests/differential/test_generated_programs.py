@@ -111,7 +111,7 @@ def outcome_in_tier(fixed, tier, **options):
 
 
 def converted(path, source, *examples):
-    """Without examples, both calls run as the graph. With them, the first tests the graph."""
+    """Without examples, both calls run as the graph. With them, the first call tests it."""
     model = load(path)
     # The programs run in train mode, so a trace of eval mode would only cost time.
     with mock.patch.object(pipeline, "each_mode", lambda _: [[True for _ in model.modules()]]):
@@ -121,7 +121,7 @@ def converted(path, source, *examples):
         assert specialization is None
     elif specialization is None:
         assert NO_GRAPH.search(fixed._fx._obstacle), fixed._fx._obstacle
-    elif not examples:
+    elif not (examples or specialization.needs_guard):
         fixed(example_inputs()[0].clone())
         fresh = load(path)
         model.load_state_dict(fresh.state_dict())
@@ -184,6 +184,8 @@ def check_program(path, source):
         "patch": lambda: patched(path, source, patch_from_examples(path)),
         "recorded patch": lambda: patched(path, source, patch_from_a_run(path)),
     }
+    if "self.watched" in forward_of(source):
+        del ways["patch"]  # No example shows that the loss uses what a hook has kept.
     COUNTS["programs"] += 1
     for way, run in ways.items():
         try:

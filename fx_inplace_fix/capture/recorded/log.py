@@ -58,7 +58,7 @@ class RunLog:
         self.steps, self._outlines = Steps(), Outlines()
         self.is_on = True
         self.has_failed = False
-        """Whether the last call raised, so that the run may have ended before its backward pass."""
+        """Whether a call has raised since the last backward pass, and may have ended the run."""
         self._on_error = on_error
         self._tensors = KnownTensors()
         self._stacks = Stacks()
@@ -66,6 +66,7 @@ class RunLog:
         self._layers_met: set[object] = set()
         self._thread = _Thread()
         self._time = 0
+        self._last_module: Outline | None = None
 
     def op(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_on or _is_ignored(function):
@@ -90,7 +91,7 @@ class RunLog:
             return run(module, args, kwargs)
         outer, output = (thread.module, thread.arguments, thread.above), None
         try:
-            thread.module = outline
+            thread.module = self._last_module = outline
             self.steps.current.models[id(outline.model)] = outline.model
             if outline.is_layer and not _has_hooks(module, private.FORWARD_HOOKS):
                 call = self._safely(self._begin_layer, module, outline, args, kwargs)
@@ -120,6 +121,7 @@ class RunLog:
 
     def end_backward(self) -> None:
         if self.is_on:
+            self.has_failed = False
             self.steps.end()
             self._tensors.forget_freed()
 
@@ -141,11 +143,13 @@ class RunLog:
         if call is None:
             return run(callee, args, kwargs)
         try:
-            self._thread.call, self.has_failed = call, True
+            self._thread.call = call
             result = run(callee, args, kwargs)
+        except RuntimeError:
+            self.has_failed = True
+            raise
         finally:
             self._thread.call = None
-        self.has_failed = False
         self._safely(self._end, call, (args, kwargs), result)
         return result
 
@@ -250,7 +254,9 @@ class RunLog:
 
     def _find_holders(self, call: Call, write: Write, target: Tensor, seen: Seen) -> None:
         thread = self._thread
-        model = None if thread.module is None else thread.module.root()
+        # A hook may have kept the tensor even if the loop or another thread now writes to it.
+        outline = thread.module or self._last_module
+        model = None if outline is None else outline.root()
         write.holders, is_new = self._holders.find(target, seen, call.stack, model)
         if any(seen.memory is memory for memory in thread.arguments):
             write.holders.append(unknown_holder(seen, "the model's caller"))
