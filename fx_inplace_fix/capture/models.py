@@ -116,6 +116,11 @@ def _is_unpatched(cls: type[nn.Module]) -> bool:
     return all(owner_of(file) is Owner.TORCH for file in files)
 
 
+def runs_stock_forward(module: nn.Module) -> bool:
+    """Whether its `forward` is torch's own, as that of a subclass of `Sequential` may be."""
+    return getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
+
+
 def is_stock(module: nn.Module) -> bool:
     """Whether its class is one of torch's own layers or containers."""
     return type(module).__module__.startswith("torch.nn.modules.")

@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Any
 
-from ..ir.trace import Alias as Alias
-
 # Operands go by slot (see `calls.slots_of`). "->" is any result, and "->1" a tuple's second.
 RESULT = "->"
 

@@ -20,7 +20,6 @@ from ..effects.calls import map_tensors, short_name
 from ..effects.writes import MAKES_LEAF, SPLITS
 from ..ir.site import is_ours
 
-
 _weights: WeakKeyDictionary[torch.UntypedStorage, Tensor] = WeakKeyDictionary()
 """For the memory of each clone of a weight, that weight."""
 

@@ -85,6 +85,7 @@ FORWARDS = {
     "views": through_views,
     "dtype": with_other_dtype,
     "sequential": lambda self, x: self.layers(self.a(x)),
+    "subclass": lambda self, x: self.unit(self.a(x)),
     "function": lambda self, x: Double.apply(self.a(x)).add_(1),
     "tuple": lambda self, x: self.a(x).sort(1)[0].mul_(2),
     "flag": lambda self, x: F.relu(self.a(x).tanh(), inplace=True),
@@ -95,7 +96,8 @@ FORWARDS = {
 @pytest.mark.parametrize("forward", FORWARDS.values(), ids=FORWARDS)
 def test_both_kinds_of_trace_agree(forward):
     layers = nn.Sequential(nn.BatchNorm1d(4), nn.Tanh(), nn.ReLU(inplace=True))
-    model, x = net(forward, layers=layers, hooked=nn.Linear(4, 4)), batch()
+    unit = type("Unit", (nn.Sequential,), {})(nn.Tanh(), nn.ReLU(inplace=True))
+    model, x = net(forward, layers=layers, unit=unit, hooked=nn.Linear(4, 4)), batch()
     model.hooked.register_full_backward_hook(lambda *_: None)
     symbolic = trace_and_plan(model, Call((x,), {}), nn.Module(), shape_specialized=True).trace
     (steps,) = record(lambda: model(x)).steps.stretches()

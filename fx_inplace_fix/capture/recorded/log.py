@@ -21,7 +21,7 @@ from ...effects.twins import Layout
 from ...effects.writes import SPLITS, unread_by, written_by
 from ...ir.site import Spot, path_in_torch, spot
 from ...ir.trace import Alias
-from ..models import is_stock
+from ..models import runs_stock_forward
 from .entries import Call, Entered, Entry, Form, Left, MemoryId, Result, Seen, Write
 from .outlines import Outline, Outlines, own_tensors
 from .stacks import Stack, Stacks
@@ -299,7 +299,7 @@ class RunLog:
         inputs = [self._tensors[a] if isinstance(a, Tensor) else None for a in args]
         if is_outermost and not outline.is_layer:
             self._thread.arguments = [memory_of(t) for t in tensors_in((args, kwargs))]
-        is_opaque = is_stock(module) or _has_hooks(module, private.BACKWARD_HOOKS)
+        is_opaque = runs_stock_forward(module) or _has_hooks(module, private.BACKWARD_HOOKS)
         at = spot() if is_opaque else (None, None, None)
         has_hooks = _has_hooks(module, private.FORWARD_HOOKS)
         layer = outline.copy if outline.is_layer else None

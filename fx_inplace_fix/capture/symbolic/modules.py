@@ -14,7 +14,7 @@ from ...compat import torch_private as private
 from ...effects import calls
 from ...ir.site import here
 from ...ir.trace import Alias, OpRecord, Passage, Value
-from ..models import is_stock, is_stock_layer
+from ..models import is_stock_layer, runs_stock_forward
 from .preconditions import Preconditions
 from .proxies import Example, is_proxy
 from .recorder import Recorder
@@ -52,7 +52,7 @@ class Modules:
             else:
                 output = for_model(forward, *args, **kwargs)
             with paused():
-                if hooked or is_stock(module):
+                if hooked or runs_stock_forward(module):
                     self._note_passage(self.recorder.ops[first:], args, output)
             return output
 
