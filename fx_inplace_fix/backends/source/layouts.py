@@ -19,7 +19,7 @@ from .lines import Lines
 from .source import Source
 from .static.project import Node
 from .static.tokens import Argument
-from .static.trees import class_of, is_self, scope_of
+from .static.trees import Scope, class_of, is_self, scope_of
 
 # These ops promote their operands to a common dtype.
 _PROMOTE = frozenset(
@@ -98,7 +98,7 @@ def _keeps_dtype(lines: Lines, op: OpRecord, source: Source, target: ast.expr) -
     planned = lines.trace_of[op]
     if not planned.trace.shape_specialized and lines.once(_mixes_dtypes, planned):
         return False
-    return not lines.once(_names_elsewhere, source, target, _WIDE)
+    return not lines.once(_names_elsewhere, source, scope_of(source, target), _WIDE)
 
 
 def _keeps_strides(lines: Lines, op: OpRecord, source: Source, target: ast.expr) -> bool:
@@ -108,12 +108,16 @@ def _keeps_strides(lines: Lines, op: OpRecord, source: Source, target: ast.expr)
     if lines.trace_of[op].trace.shape_specialized:  # Then `has_twin` vouches for the traced call.
         tokens = lines.program.run(source, scope_of(source, target), None).values.get(target, ())
         is_callers = any(isinstance(token, Argument) for token in tokens)
-        return not (is_callers or lines.once(_names_elsewhere, source, target, _REORDERS))
+        return not (
+            is_callers or lines.once(_names_elsewhere, source, scope_of(source, target), _REORDERS)
+        )
     maker = op.writes[0].identity.op
     while maker and maker.name not in _CONTIGUOUS and _is_elementwise(maker.name.lower()):
         maker = maker.operands[0].identity.op
     is_contiguous = maker is not None and maker.name in _CONTIGUOUS
-    return is_contiguous and not lines.once(_names_elsewhere, source, target, _REORDERS)
+    return is_contiguous and not lines.once(
+        _names_elsewhere, source, scope_of(source, target), _REORDERS
+    )
 
 
 def _is_elementwise(name: str) -> bool:
@@ -151,10 +155,9 @@ def _has_narrow_floats(lines: Lines, source: Source) -> bool:
     return False
 
 
-def _names_elsewhere(lines: Lines, source: Source, node: ast.expr, words: frozenset[str]) -> bool:
+def _names_elsewhere(lines: Lines, source: Source, scope: Scope, words: frozenset[str]) -> bool:
     """Whether one of `words` is on a path that no trace took, in this class or in a caller."""
-    scope = scope_of(source, node)
-    regions = [Node(source, class_of(source, node) or scope)]
+    regions = [Node(source, class_of(source, scope) or scope)]
     for call in lines.program.calls_of(source, scope)[0]:
         regions.append(Node(call.source, scope_of(call.source, call.node)))
     for file, region in dict.fromkeys(regions):

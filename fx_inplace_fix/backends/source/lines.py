@@ -112,6 +112,8 @@ def _count_calls(lines: Lines, place: Place | None) -> int:
 def _starts(lines: Lines, node: ast.AST) -> dict[OpRecord, int]:
     starts: dict[OpRecord, int] = {}
     for op in sorted({frame.op for frame in lines.frames_in(node)}, key=lambda op: op.index):
-        previous = lines.trace_of[op].trace.ops[op.index - 1] if op.index else op
-        starts[op] = starts.get(previous, op.index)
+        ops, index = lines.trace_of[op].trace.ops, op.index - 1
+        while index >= 0 and not ops[index].stack:  # Such as the mark of a model's return.
+            index -= 1
+        starts[op] = starts.get(ops[index], op.index) if index >= 0 else op.index
     return starts

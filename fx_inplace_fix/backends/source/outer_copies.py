@@ -86,10 +86,15 @@ def _argument_proposal(
 def copies_of_returned(lines: Lines, value: Value) -> Iterator[Proposal]:
     """`block(x).clone()`, for as many frames as return `value` at once, the innermost first."""
     op = value.op
-    if op is None or value.position or (op.passage and op.passage.output is not value):
+    if (
+        op is None
+        or not op.stack
+        or value.position
+        or (op.passage and op.passage.output is not value)
+    ):
         return
     with suppress(CannotPatch):
-        source, node = lines.sources.at(op.place)
+        source, node = lines.node_of(op, 0)
         for depth in range(1, len(op.stack)):
             if not _is_returned(source, node):
                 return

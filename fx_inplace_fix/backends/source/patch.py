@@ -9,19 +9,18 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ...ir.hazard import LOOP_MISTAKES, Hazard
+from ...ir.hazard import Hazard
 from ...ir.site import Place
-from ...pipeline import PlannedTrace
 from .changes import Change, ChangedLine, base_of
 from .fixes import CannotPatch, Edit, Fix, Outcome, edited
-from .loops import fix_loop
-from .planning import SourcePlanner
 from .source import Sources
 
-__all__ = ["Change", "Fix", "Patch", "make_patch"]
+if TYPE_CHECKING:
+    from ...pipeline import PlannedTrace
 
-_ONLY_POSSIBLE = "the hazard is only possible. Give example inputs to find out"
+__all__ = ["Change", "Fix", "Patch", "make_patch"]
 
 
 @dataclass(frozen=True)
@@ -133,14 +132,14 @@ class Patch:
             else:
                 left.setdefault(outcome.written_at, "its fix is unsafe, and needs --unsafe-fixes")
         try:
-            return self._changes([edit for fix in chosen for edit in fix.edits]), left
+            return _parsed(self._changes(edit for fix in chosen for edit in fix.edits)), left
         except CannotPatch:
             pass
         # Some fixes clash. Each is kept if it agrees with those before it.
         edits: list[Edit] = []
         for fix, place in chosen.items():
             try:
-                self._changes([*edits, *fix.edits])
+                _parsed(self._changes([*edits, *fix.edits]))
             except CannotPatch as reason:
                 left[place] = str(reason)
             else:
@@ -155,77 +154,33 @@ class Patch:
         for file, own in by_file.items():
             old = self.originals[file]
             after = edited(old.before.decode(old.encoding), own).encode(old.encoding)
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    ast.parse(after)
-            except SyntaxError as error:
-                raise CannotPatch(f"the edited file would not be Python ({error})") from None
             changes.append(replace(old, after=after))
         return changes
+
+
+def _parsed(changes: list[Change]) -> list[Change]:
+    """`changes`, once each is known to leave valid Python."""
+    for change in changes:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ast.parse(change.after)
+        except SyntaxError as error:
+            raise CannotPatch(f"the edited file would not be Python ({error})") from None
+    return changes
 
 
 def make_patch(
     traces: Sequence[PlannedTrace], hazards: Sequence[Hazard], built_in: str | None
 ) -> Patch:
     """The fixes for `hazards`. `built_in` is the file that builds the model, if that is known."""
+    # A process that only shows or writes a finished patch should not have to import torch.
+    from .outcomes import outcomes_for
+
     sources = Sources()
-    planner = SourcePlanner(traces, sources, built_in)
-    traced = list(dict.fromkeys(planner.outcomes(hazards)))
-    outcomes = dict.fromkeys(traced)
-    for hazard in hazards:
-        own = [outcome for outcome in traced if outcome.is_at_write_of(hazard)]
-        found = _outcomes_for(hazard, own, planner)
-        if hazard.loop or hazard.cause in LOOP_MISTAKES:
-            found = _or_loop_fix(found, hazard, hazards, sources)
-        for outcome in own:
-            if outcome not in found and outcome.is_at_save_of(hazard):
-                outcomes.pop(outcome, None)
-        outcomes.update(dict.fromkeys(found))
+    outcomes = outcomes_for(hazards, traces, sources, built_in)
     files = {edit.file for outcome in outcomes if outcome.fix for edit in outcome.fix.edits}
     originals = {
         file: Change(Path(file), sources[file].encoding, sources[file].data, sources[file].data)
         for file in files
     }
     return Patch(tuple(outcomes), originals)
-
-
-def _outcomes_for(hazard: Hazard, traced: list[Outcome], planner: SourcePlanner) -> list[Outcome]:
-    """What the traces give for one hazard. `traced` is what the plan has at its write."""
-    places = hazard.written_at, hazard.saved_at
-    if hazard.possible:
-        return [*traced, Outcome(*places, reason=_ONLY_POSSIBLE, is_needed=False)]
-    if hazard.cause in LOOP_MISTAKES:  # A copy of each weight would only hide the mistake.
-        return []
-    if any(outcome.is_at_save_of(hazard) for outcome in traced):
-        return traced
-    if found := traced + planner.copies_for_saver(hazard):
-        return found
-    reason = _why_no_fix(hazard, planner.lines.traces, planner.lines.sources)
-    return [Outcome(*places, reason=reason)]
-
-
-def _or_loop_fix(
-    found: list[Outcome], hazard: Hazard, hazards: Sequence[Hazard], sources: Sources
-) -> list[Outcome]:
-    """`found` if it mends the hazard safely, and else the edit of the training loop."""
-    if found and all(outcome.fix and outcome.fix.is_safe for outcome in found):
-        return found
-    places = hazard.written_at, hazard.saved_at
-    try:
-        fix = fix_loop(hazard, hazards, sources)
-    except CannotPatch as reason:
-        return found or [Outcome(*places, reason=str(reason))]
-    is_no_better = found and all(outcome.fix for outcome in found) and not fix.is_safe
-    return found if is_no_better else [Outcome(*places, fix)]
-
-
-def _why_no_fix(hazard: Hazard, traces: Sequence[PlannedTrace], sources: Sources) -> str:
-    if hazard.written_at:
-        try:
-            sources[hazard.written_at.file]
-        except CannotPatch as reason:
-            return str(reason)
-    stopped = next((each.trace.obstacle for each in traces if not each.trace.complete), None)
-    if stopped is not None:
-        return f"the forward could not be followed this far, because {stopped}"
-    return f"the fix is a choice for you to make. {hazard.advice.removesuffix('.')}"

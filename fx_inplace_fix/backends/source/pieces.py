@@ -16,7 +16,7 @@ from . import syntax
 from .fixes import CannotPatch, Edit
 from .lines import Lines
 from .proposals import Proposal, propose
-from .source import Source
+from .source import Source, Span
 from .static.trees import called_name, names_in, scope_of
 
 _WRAP_ITERABLES = frozenset({"zip", "enumerate", "list", "tuple", "iter"})
@@ -106,12 +106,9 @@ def _index_instead(lines: Lines, place: Place) -> Proposal:
 
 def _iterated_at(source: Source, place: Place) -> ast.expr:
     """Python puts an iteration at the statement, the iterable or the targets, by its version."""
-    start = place.line, place.column
-    span = start, (place.end_line, place.end_column)
+    span = place.line, place.column, place.end_line, place.end_column
     for node in source.parents:
-        if not isinstance(node, ast.expr | ast.stmt):
-            continue
-        if ((node.lineno, node.col_offset), (node.end_lineno, node.end_col_offset)) != span:
+        if not isinstance(node, ast.expr | ast.stmt) or Span.of(node) != span:
             continue
         parent = source.parents[node]
         if isinstance(node, ast.For):

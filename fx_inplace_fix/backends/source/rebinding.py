@@ -89,7 +89,11 @@ def _uses(block: ast.AST, name: str) -> list[ast.Name]:
 def _copy_at(
     lines: Lines, op: OpRecord, after: int, source: Source, statement: ast.stmt, name: str
 ) -> Proposal:
-    if lines.starts(statement)[op] <= after:
+    starts = lines.starts(statement)
+    is_in_loop = (
+        not isinstance(statement, _SIMPLE) and lines.trace_of[op].trace.ops[after] in starts
+    )
+    if starts[op] <= after or (after >= 0 and is_in_loop):
         raise CannotPatch("the statement saves the tensor that it writes")
     return lines.once(_proposal, source, statement, name)
 
@@ -109,7 +113,8 @@ def _proposal(lines: Lines, source: Source, statement: ast.stmt, name: str) -> P
     move, doubts = Move(statement, rebound=name, is_before=True), []
     for frame in lines.frames_in(statement):
         if value := _written_through(lines, frame, name):
-            _check_only_holder(lines, frame.op, value, starts[frame.op])
+            start = starts[frame.op]
+            _check_only_holder(lines, frame.op, _held_at(value, start), start)
             doubts.append(doubt_about_move(lines, *frame, move, is_returned=bool(returns)))
     doubts += [doubt_about_type(lines, source, use) for use in uses[:1]]
     if not isinstance(statement, _SIMPLE):  # The loop may never come to use the variable.
@@ -129,6 +134,13 @@ def _written_through(lines: Lines, frame: Frame, name: str) -> Value | None:
             if any(flow.overlap(value, target) for target in frame.op.writes):
                 return value
     return None
+
+
+def _held_at(value: Value, start: int) -> Value:
+    """A run names the written view for a repeated write. The variable holds what it was made of."""
+    while value.identity.sources and value.identity.op and value.identity.op.index >= start:
+        value = value.identity.sources[0]
+    return value
 
 
 def _check_only_holder(lines: Lines, op: OpRecord, value: Value, start: int) -> None:

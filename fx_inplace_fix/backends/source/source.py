@@ -12,13 +12,27 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...ir.site import Place
 from .changes import lines_of
 from .fixes import CannotPatch, Edit
 
 _BOM = "\ufeff"
+_POSITIONS = "lineno", "col_offset", "end_lineno", "end_col_offset"
+
+
+class Span(NamedTuple):
+    """Where a node lies. Lines count from 1, and columns count UTF-8 bytes from 0."""
+
+    line: int
+    column: int
+    end_line: int
+    end_column: int
+
+    @classmethod
+    def of(cls, node: ast.AST) -> Span:
+        return cls(*(getattr(node, name) for name in _POSITIONS))
 
 
 class Source:
@@ -34,15 +48,17 @@ class Source:
         with warnings.catch_warnings(action="ignore"):  # Python has warned of this file already.
             self.tree = ast.parse(data)
         self.parents: dict[ast.AST, ast.AST] = {}
-        self.by_end: dict[tuple[int, int], list[Any]] = defaultdict(list)
+        self._by_end: dict[tuple[int | None, int | None], list[ast.expr | ast.AugAssign]] = (
+            defaultdict(list)
+        )
         for node in ast.walk(self.tree):
             self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
             if isinstance(node, ast.expr | ast.AugAssign):
-                self.by_end[node.end_lineno, node.end_col_offset].append(node)  # type: ignore[index]
+                self._by_end[node.end_lineno, node.end_col_offset].append(node)
 
-    def node_at(self, place: Place) -> Any:
+    def node_at(self, place: Place) -> ast.expr | ast.AugAssign:
         """The expression or augmented assignment that ran at `place`."""
-        ending = self.by_end.get((place.end_line, place.end_column), [])  # type: ignore[arg-type]
+        ending = self._by_end.get((place.end_line, place.end_column), [])
         exact = [n for n in ending if (n.lineno, n.col_offset) == (place.line, place.column)]
         # Python starts a method call that spans lines at the method's name.
         calls = [n for n in ending if isinstance(n, ast.Call) and n.func.end_lineno == place.line]
@@ -54,27 +70,31 @@ class Source:
 
     def place_of(self, node: ast.AST) -> Place:
         """The reverse of `node_at`."""
-        line, column, end_line, end_column = _span(node)
+        line, column, end_line, end_column = Span.of(node)
         return Place(self.file, line, "", column, end_line, end_column)
 
     def ancestors(self, node: ast.AST) -> Iterator[Any]:
+        """The nodes around `node`, the innermost first."""
         while node in self.parents:
             node = self.parents[node]
             yield node
 
-    def start(self, node: Any) -> int:
-        return self._offset(node.lineno, node.col_offset)
+    def start(self, node: ast.AST) -> int:
+        """The index in `text` at which `node` begins."""
+        span = Span.of(node)
+        return self._offset(span.line, span.column)
 
-    def end(self, node: Any) -> int:
-        return self._offset(node.end_lineno, node.end_col_offset)
+    def end(self, node: ast.AST) -> int:
+        span = Span.of(node)
+        return self._offset(span.end_line, span.end_column)
 
-    def segment(self, node: Any) -> str:
+    def segment(self, node: ast.AST) -> str:
         return self.text[self.start(node) : self.end(node)]
 
-    def replace(self, node: Any, text: str) -> Edit:
+    def replace(self, node: ast.AST, text: str) -> Edit:
         return Edit(self.file, self.start(node), self.end(node), text)
 
-    def around(self, node: Any, before: str, after: str) -> list[Edit]:
+    def around(self, node: ast.AST, before: str, after: str) -> list[Edit]:
         """Inner nodes get the inner places, where several begin or end at one point."""
         start, end = self.start(node), self.end(node)
         edits = [
@@ -84,22 +104,27 @@ class Source:
         return [edit for edit in edits if edit.text]
 
     def before_statement(self, statement: ast.stmt, text: str) -> Edit:
+        """Adds the statement `text`, on a line of its own if `statement` has one."""
         start, line = self.start(statement), self.lines[statement.lineno - 1]
         lead = self.text[self.starts[statement.lineno - 1] : start]
         joint = "; " if lead.strip() else (line[len(line.rstrip("\r\n")) :] or self.newline) + lead
         return Edit(self.file, start, start, text + joint, -len(self.text) - 1)
 
     def after_statement(self, statement: ast.stmt, text: str) -> Edit:
+        """The same after `statement`, which keeps any comment at its end."""
         assert statement.end_lineno is not None
         lead = self.text[self.starts[statement.lineno - 1] : self.start(statement)]
         end, line_end = self.end(statement), self.starts[statement.end_lineno]
         rest = self.text[end:line_end]
-        if lead.strip() or rest.strip()[:1] not in ("", "#") or not rest.endswith(("\r", "\n")):
+        if lead.strip() or rest.strip()[:1] not in ("", "#"):
             return Edit(self.file, end, end, f"; {text}", 1)
-        return Edit(self.file, line_end, line_end, lead + text + self.newline, -len(self.text) - 2)
+        is_ended = rest.endswith(("\r", "\n"))  # A file's last line may not be.
+        line = lead + text + self.newline if is_ended else self.newline + lead + text
+        return Edit(self.file, line_end, line_end, line, -len(self.text) - 2)
 
     @property
     def newline(self) -> str:
+        """The line end that the file uses."""
         first = self.lines[0]
         return first[len(first.rstrip("\r\n")) :] or "\n"
 
@@ -119,14 +144,11 @@ class Sources(dict[str, Source]):
                 raise CannotPatch(f"the file cannot be read as Python ({error})") from None
         return self.setdefault(name, self[file])
 
-    def at(self, place: Place | None) -> tuple[Source, Any]:
+    def at(self, place: Place | None) -> tuple[Source, ast.expr | ast.AugAssign]:
+        """The file of `place`, and the node that ran there."""
         if place is None:
             raise CannotPatch("the op runs inside torch, and has no line of its own")
         return self[place.file], self[place.file].node_at(place)
-
-
-def _span(node: Any) -> tuple[int, int, int, int]:
-    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
 
 
 def _read(file: str) -> bytes:

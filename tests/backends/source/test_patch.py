@@ -1,4 +1,6 @@
+import linecache
 import os
+import pickle
 import shutil
 import subprocess
 import textwrap
@@ -11,6 +13,8 @@ from programs import load
 from fx_inplace_fix import UsageError, analyze, verify
 from fx_inplace_fix.backends.source import files
 from fx_inplace_fix.backends.source.files import write_changes
+from fx_inplace_fix.backends.source.fixes import Edit, Fix, Outcome
+from fx_inplace_fix.backends.source.patch import Patch
 
 HEAD = """\
 import torch
@@ -50,72 +54,112 @@ def patched(path, examples=True):
 
 
 H = "h = self.a(x).tanh()\n"
-EDITS = [
-    (H + "h += x  # skip\nreturn h", "h += x", "h = h + x"),
-    (H + "h *= x + 1\nreturn h", "h *= x + 1", "h = h * (x + 1)"),
-    (H + "h -= (x\n      - 1)\nreturn h", "h -= (x", "h = h - (x"),
-    (H + "h -= x - 1; y = h\nreturn y", "h -= x - 1", "h = h - (x - 1)"),
-    ("return self.a(x).norm(dim=1).div_(4)", "div_", "div"),
-    ("return (self.a(x)\n    .exp()\n    .div_(4))", "div_", "div"),
-    (H + "h.mul_(x)\nreturn h", "h.mul_(x)", "h = h.mul(x)"),
-    (H + "return F.relu(h, inplace=True)", "h, inplace=True", "h, inplace=False"),
-    (H + "return self.relu(h)", "ReLU(inplace=True", "ReLU(inplace=False"),
-    ("return self.tail(self.a(x))", "1.0, True", "1.0, False"),
-    (H + "h[0] = 0\nreturn h", "h[0] = 0", "h = h.clone()\n        h[0] = 0"),
-    (H + "if x.dim(): h[0] = 0\nreturn h", "h[0] = 0", "h = h.clone(); h[0] = 0"),
-    (H + "view = h.T\nh += x\nreturn view", "x).tanh()", "x).tanh().clone()"),
-    ("y = self.a(x)\nx.mul_(2)\nreturn y", "self.a(x)", "self.a(x.clone())"),
-    ("h = self.a(x)\nh[:, :2] *= h[:, 2:]\nreturn h", "*= h[:, 2:]", "*= h[:, 2:].clone()"),
+EDITS = {
+    "comment stays": (H + "h += x  # skip\nreturn h", "h += x", "h = h + x"),
+    "brackets are added": (H + "h *= x + 1\nreturn h", "h *= x + 1", "h = h * (x + 1)"),
+    "brackets are kept": (H + "h -= (x\n      - 1)\nreturn h", "h -= (x", "h = h - (x"),
+    "two statements on a line": (
+        H + "h -= x - 1; y = h\nreturn y",
+        "h -= x - 1",
+        "h = h - (x - 1)",
+    ),
+    "method": ("return self.a(x).norm(dim=1).div_(4)", "div_", "div"),
+    "method on its own line": ("return (self.a(x)\n    .exp()\n    .div_(4))", "div_", "div"),
+    "method as a statement": (H + "h.mul_(x)\nreturn h", "h.mul_(x)", "h = h.mul(x)"),
+    "functional flag": (
+        H + "return F.relu(h, inplace=True)",
+        "h, inplace=True",
+        "h, inplace=False",
+    ),
+    "layer flag": (H + "return self.relu(h)", "ReLU(inplace=True", "ReLU(inplace=False"),
+    "layer in a Sequential": ("return self.tail(self.a(x))", "1.0, True", "1.0, False"),
+    "item assignment": (H + "h[0] = 0\nreturn h", "h[0] = 0", "h = h.clone()\n        h[0] = 0"),
+    "body on the line of its if": (
+        H + "if x.dim(): h[0] = 0\nreturn h",
+        "h[0] = 0",
+        "h = h.clone(); h[0] = 0",
+    ),
+    "view is read": (H + "view = h.T\nh += x\nreturn view", "x).tanh()", "x).tanh().clone()"),
+    "argument is written": ("y = self.a(x)\nx.mul_(2)\nreturn y", "self.a(x)", "self.a(x.clone())"),
+    "slices of one tensor": (
+        "h = self.a(x)\nh[:, :2] *= h[:, 2:]\nreturn h",
+        "*= h[:, 2:]",
+        "*= h[:, 2:].clone()",
+    ),
     # In place, a float64 operand leaves the result in float32.
-    (H + "h += x.double()\nreturn h", "h += x", "h = h.clone()\n        h += x"),
+    "wider operand": (H + "h += x.double()\nreturn h", "h += x", "h = h.clone()\n        h += x"),
     # Another use of the layer relies on its write.
-    ("y = self.a(x)\nself.relu(y)\nreturn self.relu(y.tanh())", "y.tanh())", "y.tanh().clone())"),
+    "shared layer": (
+        "y = self.a(x)\nself.relu(y)\nreturn self.relu(y.tanh())",
+        "y.tanh())",
+        "y.tanh().clone())",
+    ),
     # Another call from the line relies on its write.
-    ("y = self.a(x)\nself.half(y)\nreturn self.half(y.exp())", "y.exp()", "y.exp().clone()"),
+    "shared method": (
+        "y = self.a(x)\nself.half(y)\nreturn self.half(y.exp())",
+        "y.exp()",
+        "y.exp().clone()",
+    ),
     # The line also extends a list, which another name holds.
-    (
+    "line also extends a list": (
         "def grow(a, b):\n    a += b\n    return a\nn = [1]\ngrow(n, [2])\n"
         "return grow(self.a(x).tanh(), x) * len(n)",
         "x).tanh()",
         "x).tanh().clone()",
     ),
-    (
+    "loop also extends a list": (
         "n = [1]\nfor a, b in (n, [2]), (self.a(x).tanh(), x):\n    a += b\nreturn a * len(n)",
         "x).tanh()",
         "x).tanh().clone()",
     ),
     # Other code looks at the flag, or at an attribute of the tensor.
-    (H + "return self.relu(h) * self.relu.inplace", "relu(h)", "relu(h.clone())"),
-    (H + "h.gain = 2\ng = h.gain\nh += x\nreturn h * g", "x).tanh()", "x).tanh().clone()"),
+    "flag is read": (H + "return self.relu(h) * self.relu.inplace", "relu(h)", "relu(h.clone())"),
+    "tensor has an attribute": (
+        H + "h.gain = 2\ng = h.gain\nh += x\nreturn h * g",
+        "x).tanh()",
+        "x).tanh().clone()",
+    ),
     # Branches that the trace did not take read the written tensor.
-    (
+    "branch reads the operand": (
         H + "y = self.relu(h)\nreturn y + h if flag else y",
         "y = self",
         "h = h.clone()\n        y = self",
     ),
-    ("h = x if flag else self.a(x).exp()\nh += 1\nreturn h", "exp()", "exp().clone()"),
-    ("if not flag:\n    x = self.a(x).exp()\nx += 1\nreturn x", "exp()", "exp().clone()"),
-    (H + "old = h if flag else x\nh += x\nreturn h + old", "x).tanh()", "x).tanh().clone()"),
-    (
+    "argument on one arm": (
+        "h = x if flag else self.a(x).exp()\nh += 1\nreturn h",
+        "exp()",
+        "exp().clone()",
+    ),
+    "argument on one branch": (
+        "if not flag:\n    x = self.a(x).exp()\nx += 1\nreturn x",
+        "exp()",
+        "exp().clone()",
+    ),
+    "alias on one arm": (
+        H + "old = h if flag else x\nh += x\nreturn h + old",
+        "x).tanh()",
+        "x).tanh().clone()",
+    ),
+    "split": (
         "h = self.a(x)\na, b = h.split([1, 3], 1)\nb *= 2\nreturn h",
         "split([1, 3], 1)",
         "tensor_split([1], 1)",
     ),
-    (
+    "unbind": (
         "h = self.a(x)\nrows = h.unbind(1)\nrows[0].mul_(2)\nreturn h",
         "h.unbind(1)",
         "tuple(h.select(1, i) for i in range(h.size(1)))",
     ),
-    (
+    "indices of sort": (
         "values, order = self.a(x).sort()\norder.zero_()\nreturn values",
         "order.zero_()",
         "order = order.clone()\n        order.zero_()",
     ),
-]
+}
 
 
-@pytest.mark.parametrize("examples", [True, False])
-@pytest.mark.parametrize(("body", "old", "new"), EDITS)
+@pytest.mark.parametrize("examples", [True, False], ids=["examples", "bare"])
+@pytest.mark.parametrize(("body", "old", "new"), EDITS.values(), ids=EDITS)
 def test_the_edit_is_minimal_and_right(body, old, new, examples, tmp_path):
     body = body if examples else body.replace("x.dim()", "not None")
     path = tmp_path / "model.py"
@@ -135,6 +179,7 @@ def test_the_edit_is_minimal_and_right(body, old, new, examples, tmp_path):
         ("kept = [None] * 999 + [h]", "kept[-1]"),
         ("kept = h.detach().numpy()", "float(kept.sum())"),
     ],
+    ids=["closure", "default", "method", "iterator", "generator", "nested", "long list", "array"],
 )
 def test_a_write_stays_where_a_branch_not_taken_can_see_it(keep, read, tmp_path):
     path = tmp_path / "model.py"
@@ -238,6 +283,87 @@ def test_a_file_that_changed_is_refused(tmp_path):
     assert (tmp_path / "a.py").read_bytes() == first[0].before
 
 
+def test_a_read_only_file_is_refused(tmp_path):
+    (change,) = changes_for(tmp_path / "a.py")
+    change.path.chmod(0o444)
+    with pytest.raises(UsageError, match="read-only"):
+        write_changes([change])
+    assert change.path.read_bytes() == change.before
+
+
+def test_a_hard_link_gets_the_edit_too(tmp_path):
+    changes = changes_for(tmp_path / "a.py")
+    os.link(tmp_path / "a.py", tmp_path / "b.py")
+    write_changes(changes)
+    assert (tmp_path / "b.py").read_bytes() == changes[0].after
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+@pytest.mark.parametrize(
+    ("folder", "name", "applied_in"),
+    [("lib", "model.py", "lib"), ("runs", "../lib/model.py", "."), (".", "link.py", ".")],
+    ids=["same folder", "sibling folder", "link"],
+)
+def test_git_takes_the_names_in_the_diff(folder, name, applied_in, tmp_path, monkeypatch):
+    for part in "lib", "runs":
+        (tmp_path / part).mkdir()
+    subprocess.run(["git", "init", "-q"], cwd=tmp_path, check=True)
+    path = tmp_path / "lib" / "model.py"
+    path.write_text(source_with(H + "h += x\nreturn h"))
+    (tmp_path / "link.py").symlink_to(path)
+    monkeypatch.chdir(tmp_path / folder)
+    diff = bytes(analyze(load(tmp_path / folder / name)).source_patch)
+    assert (b"# Apply this patch in" in diff) == (folder != applied_in)
+    subprocess.run(["git", "apply"], input=diff, cwd=tmp_path / applied_in, check=True)
+    assert "h = h + x" in path.read_text()
+
+
+def test_a_model_from_a_cell_gets_a_diff_and_no_file(monkeypatch):
+    name, text, namespace = "<cell-7>", source_with(H + "h += x\nreturn h"), {}
+    monkeypatch.setitem(linecache.cache, name, (len(text), None, text.splitlines(True), name))
+    exec(compile(text, name, "exec"), namespace)
+    report = analyze(namespace["Model"]())
+    assert "+        h = h + x" in report.patch()
+    with pytest.raises(UsageError, match="is not a file"):
+        write_changes(report.source_patch.changes)
+
+
+def test_each_hazard_has_its_own_fix(tmp_path):
+    path = tmp_path / "model.py"
+    path.write_text(source_with(H + "h += x\ng = h.exp()\ng[0] = 0\nreturn g"))
+    report = analyze(load(path))
+    patch = report.source_patch
+    fixes = [patch.fix_for(hazard) for hazard in report.hazards]
+    assert [fix.description for fix in fixes] == [
+        "Compute `h` out of place.",
+        "Copy `g` before it is written.",
+    ]
+    assert [
+        [(x.sign, x.number, x.text.strip()) for x in patch.changed_lines(f)] for f in fixes
+    ] == [
+        [("-", 18, "h += x"), ("+", 18, "h = h + x")],
+        [("+", 20, "g = g.clone()")],
+    ]
+
+
+def test_patches_from_several_processes_add_up(tmp_path):
+    path = tmp_path / "model.py"
+    path.write_text(source_with(H + "h += x\nh = h.exp()\nif flag:\n    h *= 2\nreturn h"))
+    patches = [analyze(load(path), (batch(), flag)).source_patch for flag in (False, True)]
+    (change,) = Patch.merged(pickle.loads(pickle.dumps(patch)) for patch in patches).changes
+    assert change.after.count(b"h = h + x") == change.after.count(b"h = h * 2") == 1
+
+
+def test_a_fix_that_clashes_with_another_is_left_out(tmp_path):
+    path = tmp_path / "model.py"
+    path.write_text(source_with(H + "h += x\nreturn h"))
+    patch = analyze(load(path)).source_patch
+    (edit,) = patch.outcomes[0].fix.edits
+    rival = Fix("Subtract.", (Edit(edit.file, edit.start, edit.end + 1, "-= "),))
+    both = Patch.merged([patch, Patch((Outcome(None, None, rival),))])
+    assert both.changes == patch.changes and "overlaps" in both.left[None]
+
+
 def test_all_or_none(tmp_path, monkeypatch):
     changes, replace = changes_for(tmp_path / "a.py") + changes_for(tmp_path / "b.py"), os.replace
 
@@ -262,6 +388,7 @@ def test_an_installed_package_is_never_edited(tmp_path):
     assert "Use make_autograd_safe(model)" in patch and "+        h = h + x" in patch
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 def test_the_whole_zoo_is_patched(tmp_path):
     path = tmp_path / "patterns.py"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Hashable, Iterable
+from functools import lru_cache
 
 from .callers import ADDERS, JOINERS
 from .project import Function
@@ -296,6 +297,7 @@ def operands_in(node: ast.AST) -> list[ast.expr]:
     return [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
 
 
+@lru_cache(maxsize=64)
 def _variables_of(scope: Scope | ast.ClassDef) -> tuple[set[str], set[str]]:
     """The local variables of `scope`, and those that code inside it may read at any time."""
     names = set(defaults_of(scope)) if isinstance(scope, Function | ast.Lambda) else set()

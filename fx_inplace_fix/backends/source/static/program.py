@@ -167,13 +167,19 @@ class Program:
         return calls
 
     def _run(self, source: Source, scope: Scope, move: Move | None) -> Sharing:
+        effect_of = partial(self.effect_of, source)
+        if move is None:
+            self._running.add(scope)
+            found = sharing.run(scope, effect_of)
+            self._running.discard(scope)
+            return found
+        starts = self.run(source, scope, None).starts
+        around = (node for node in (move.at, *source.ancestors(move.at)) if node in starts)
+        if (first := next(around, None)) is None:  # It is in a default, or in a decorator.
+            return Sharing("code that could not be followed")
         # Any later cell of a notebook can read a cell's variables.
         outlives = isinstance(scope, ast.Module) and not source.path.is_file()
-        self._running.add(scope)
-        try:
-            return sharing.run(scope, partial(self.effect_of, source), move, outlives)
-        finally:
-            self._running.discard(scope)
+        return sharing.run_move(scope, effect_of, move, (first, starts[first]), outlives)
 
     def _effect_of(self, source: Source, call: ast.Call) -> CallEffect:
         name, function = called_name(call), call.func

@@ -18,7 +18,8 @@ path reads a stale variable.
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import dropwhile
 
 from .expressions import Expressions, operands_in
 from .tokens import (
@@ -43,39 +44,70 @@ from .trees import Scope, called_name, defaults_of, names_in
 _SPLITS = frozenset({"chunk", "split", "split_with_sizes", "unbind", "tensor_split"})
 
 
-def run(
+def run(scope: Scope, effect_of: Callable[[ast.Call], CallEffect]) -> Sharing:
+    """Runs all of `scope`, as it is."""
+    return _Statements(scope, effect_of, None).run_all()
+
+
+def run_move(
     scope: Scope,
     effect_of: Callable[[ast.Call], CallEffect],
-    move: Move | None = None,
-    outlives: bool = False,
+    move: Move,
+    start: tuple[ast.AST, State],
+    outlives: bool,
 ) -> Sharing:
-    """Runs `scope`. `outlives` tells that any of its variables may be read after its end."""
-    return _Statements(scope, effect_of, move).run(outlives)
+    """Runs `scope` with `move`, for only as long as the move can matter.
+
+    Args:
+        start: The outermost statement around the move, and the state that `run` had before it.
+        outlives: Whether the variables may be read after the end, as those of a notebook's cell.
+    """
+    return _Statements(scope, effect_of, move).run_from(*start, outlives)
+
+
+def _body_of(scope: Scope) -> Sequence[ast.stmt | ast.expr]:
+    return [scope.body] if isinstance(scope, ast.Lambda) else scope.body
 
 
 class _Statements(Expressions):
-    """Runs statements. A state without `Mark.OUTSIDE` is that of a path that has ended."""
+    """Runs statements. An empty state is that of a path that has ended."""
 
-    def run(self, outlives: bool) -> Sharing:
+    def __init__(
+        self, scope: Scope, effect_of: Callable[[ast.Call], CallEffect], move: Move | None
+    ) -> None:
+        super().__init__(scope, effect_of, move)
         self.loops: list[tuple[list[State], list[State]]] = []  # At each `break` and `continue`.
         self.attempts: list[State] = []  # For each open `try`, all states that may raise.
-        scope = self.scope
-        if not isinstance(scope, ast.Module):
-            for name, default in defaults_of(scope).items():
+
+    def run_all(self) -> Sharing:
+        if not isinstance(self.scope, ast.Module):
+            for name, default in defaults_of(self.scope).items():
                 given: Tokens = frozenset([Argument(name)])
                 is_constant = isinstance(default, ast.Constant | ast.UnaryOp)
                 marks = self.value(default) & NOT_MEMORY if default and is_constant else NOTHING
                 self.state[Argument(name)], self.state[name] = given, given | marks
-        if isinstance(scope, ast.Lambda):
-            self._statement(ast.Return(scope.body))
-        else:
-            self._block(scope.body)
+        for node in _body_of(self.scope):
+            self.found.starts[node] = dict(self.state)
+            self._run_outermost(node)
         self.found.escaped |= self.state.get(Mark.OUTSIDE, NOTHING)
+        return self.found
+
+    def run_from(self, first: ast.AST, state: State, outlives: bool) -> Sharing:
+        self.state = dict(state)
+        for node in dropwhile(lambda node: node is not first, _body_of(self.scope)):
+            self._run_outermost(node)
+            is_stale = any(Mark.STALE in tokens for tokens in self.state.values())
+            # What is returned matters only if a caller's tensor has moved.
+            if self.found.seen_by or not (is_stale or self.found.parameters):
+                break
         for key in list(self.state) if outlives else ():
             self.read(key)
-        if self.move and not self.is_moved:
+        if not self.is_moved:
             self.notice("code that could not be followed")
         return self.found
+
+    def _run_outermost(self, node: ast.stmt | ast.expr) -> None:
+        self._block([node if isinstance(node, ast.stmt) else ast.Return(node)])
 
     def _block(self, statements: list[ast.stmt]) -> None:
         for statement in statements:

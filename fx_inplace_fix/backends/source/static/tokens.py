@@ -86,6 +86,8 @@ class Sharing:
     escaped: Tokens = NOTHING
     values: dict[ast.AST, Tokens] = field(default_factory=dict)
     """All that each expression may be."""
+    starts: dict[ast.AST, State] = field(default_factory=dict)
+    """The state before each of the function's outermost statements."""
 
 
 def memory_of(tokens: Tokens) -> Tokens:

@@ -1,0 +1,81 @@
+"""Decides where each hazard's fix comes from: the plan, a copy for its saver, or its loop."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ...ir.hazard import LOOP_MISTAKES, Hazard
+from ...pipeline import PlannedTrace
+from .fixes import CannotPatch, Outcome, line_of
+from .loops import fix_loop
+from .planning import SourcePlanner
+from .source import Sources
+
+_ONLY_POSSIBLE = "the hazard is only possible. Give example inputs to find out"
+
+
+def outcomes_for(
+    hazards: Sequence[Hazard],
+    traces: Sequence[PlannedTrace],
+    sources: Sources,
+    built_in: str | None,
+) -> list[Outcome]:
+    """At least one outcome for each hazard, and those for the later writes that it hides."""
+    planner = SourcePlanner(traces, sources, built_in)
+    outcomes = dict.fromkeys(planner.outcomes(hazards))
+    at_write: dict[tuple[str, int] | None, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        at_write[line_of(outcome.written_at)].append(outcome)
+    for hazard in hazards:
+        own = at_write[line_of(hazard.written_at)]
+        found = _from_traces(hazard, own, planner)
+        if hazard.loop or hazard.cause in LOOP_MISTAKES:
+            found = _or_loop_fix(found, hazard, hazards, sources)
+        for outcome in own:
+            if outcome not in found and outcome.is_at_save_of(hazard):
+                outcomes.pop(outcome, None)
+        outcomes.update(dict.fromkeys(found))
+    return list(outcomes)
+
+
+def _from_traces(hazard: Hazard, traced: list[Outcome], planner: SourcePlanner) -> list[Outcome]:
+    """What the traces give for one hazard. `traced` is what the plan has at its write."""
+    places = hazard.written_at, hazard.saved_at
+    if hazard.possible:
+        return [*traced, Outcome(*places, reason=_ONLY_POSSIBLE, is_needed=False)]
+    if hazard.cause in LOOP_MISTAKES:  # A copy of each weight would only hide the mistake.
+        return []
+    if any(outcome.is_at_save_of(hazard) for outcome in traced):
+        return traced
+    if found := traced + planner.copies_for_saver(hazard):
+        return found
+    reason = _why_no_fix(hazard, planner.lines.traces, planner.lines.sources)
+    return [Outcome(*places, reason=reason)]
+
+
+def _or_loop_fix(
+    found: list[Outcome], hazard: Hazard, hazards: Sequence[Hazard], sources: Sources
+) -> list[Outcome]:
+    """`found` if it mends the hazard safely, and else the edit of the training loop."""
+    if found and all(outcome.fix and outcome.fix.is_safe for outcome in found):
+        return found
+    places = hazard.written_at, hazard.saved_at
+    try:
+        fix = fix_loop(hazard, hazards, sources)
+    except CannotPatch as reason:
+        return found or [Outcome(*places, reason=str(reason))]
+    is_no_better = found and all(outcome.fix for outcome in found) and not fix.is_safe
+    return found if is_no_better else [Outcome(*places, fix)]
+
+
+def _why_no_fix(hazard: Hazard, traces: Sequence[PlannedTrace], sources: Sources) -> str:
+    if hazard.written_at:
+        try:
+            sources[hazard.written_at.file]
+        except CannotPatch as reason:
+            return str(reason)
+    stopped = next((each.trace.obstacle for each in traces if not each.trace.complete), None)
+    if stopped is not None:
+        return f"the forward could not be followed this far, because {stopped}"
+    return f"the fix is a choice for you to make. {hazard.advice.removesuffix('.')}"
