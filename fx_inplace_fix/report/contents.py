@@ -1,4 +1,7 @@
-"""What a report holds, apart from how it is shown."""
+"""What a report holds, apart from how it is shown.
+
+What needs torch is imported on use, because the process that supervises `run` only prints.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +10,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, Self
 
 from ..backends.source.fixes import Outcome
-from ..capture.symbolic.tracer import collection_paused
 from ..errors import report_internal_error
 from ..ir.hazard import Hazard, HazardLog, Obstacle, Unexamined
-from ..pipeline import Analysis, PlannedTrace
 from .graphs import graph_diff
 
 if TYPE_CHECKING:
     from ..backends.source.patch import Patch
+    from ..pipeline import Analysis, PlannedTrace
 
 _NEEDS_EXAMPLES = Unexamined(
     "the parts that cannot be traced", "Give example inputs (`--input`) to check the rest."
@@ -149,29 +151,33 @@ class Contents:
 
     def diff(self, as_code: bool = False) -> str:
         """A unified diff of the graph's printout. It is empty if no graph is changed."""
+        from ..capture.symbolic.tracer import collection_paused
+
         with collection_paused():
             return graph_diff(self.graphs(as_code))
 
     @property
     def source_patch(self) -> Patch:
         """The fix of each hazard, and the changes to files that they add up to."""
+        hazards = self.hazards
+        if self._patch is None or self._patch[0] != hazards:
+            self._patch = hazards, self._new_patch(hazards)
+        return self._patch[1]
+
+    def _new_patch(self, hazards: list[Hazard]) -> Patch:
         from ..backends.source.patch import Patch, make_patch
 
-        hazards = self.hazards
         if not hazards:
             return Patch()
-        if self._patch is None or self._patch[0] != hazards:
-            try:
-                with collection_paused():
-                    patch = make_patch(self.traces, hazards, self._built_in)
-            except Exception as error:  # The hazards are still worth showing without their fixes.
-                report_internal_error("making the patch", error)
-                reason = "fx_inplace_fix failed while it made the patch"
-                patch = Patch(
-                    tuple(Outcome(h.written_at, h.saved_at, None, reason) for h in hazards)
-                )
-            self._patch = list(hazards), patch
-        return self._patch[1]
+        from ..capture.symbolic.tracer import collection_paused
+
+        try:
+            with collection_paused():
+                return make_patch(self.traces, hazards, self._built_in)
+        except Exception as error:  # The hazards are still worth showing without their fixes.
+            report_internal_error("making the patch", error)
+            reason = "fx_inplace_fix failed while it made the patch"
+            return Patch(tuple(Outcome(h.written_at, h.saved_at, None, reason) for h in hazards))
 
     @property
     def traces(self) -> Sequence[PlannedTrace]:

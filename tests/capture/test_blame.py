@@ -245,3 +245,12 @@ assert report.hazards[0].cause == "second-backward"
 @pytest.mark.slow
 def test_a_very_deep_graph_can_still_be_freed_after_its_hazard():
     assert run_python("-c", DEEP_GRAPH).returncode == 0
+
+
+def test_a_variable_that_holds_a_stale_view_does_not_stop_the_search():
+    with diagnose() as report:
+        whole = torch.ones(2, 2, requires_grad=True) * 2
+        pieces = whole.unbind()
+        whole.mul_(0.5)
+        whole.sum().backward()
+    assert len(pieces) == 2 and report.hazards == [] and report.complete

@@ -31,7 +31,7 @@ class Output(NamedTuple):
 
 def output_of(tensor: Tensor) -> Output | None:
     """The output that `tensor` is at present. None for a leaf."""
-    node = tensor.grad_fn
+    node = _node_of(tensor)
     return None if node is None else Output(node_number(node), tensor.output_nr)
 
 
@@ -52,7 +52,7 @@ class AutogradGraph:
     """
 
     def __init__(self, roots: Iterable[object]) -> None:
-        starts = [root.grad_fn for root in roots if isinstance(root, Tensor)]
+        starts = [_node_of(root) for root in roots if isinstance(root, Tensor)]
         starts += [root.node for root in roots if isinstance(root, GradientEdge)]
         self.roots = [node for node in starts if node is not None]
         self.nodes = _by_depth(self.roots)
@@ -95,6 +95,13 @@ def leaves_behind(node: Node) -> Tensors:
 def numbers_of(tensors: Iterable[Tensor]) -> Tensors:
     """The numbers that stand for `tensors`."""
     return frozenset(map(number_of, tensors))
+
+
+def _node_of(tensor: Tensor) -> Node | None:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A piece of a split tensor has none, once the whole has been written.
+        return None
 
 
 def _is_older(node: Node, moment: int) -> bool:
