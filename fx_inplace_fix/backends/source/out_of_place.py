@@ -30,9 +30,14 @@ from .static.tokens import Mark
 from .static.trees import called_name, names_in
 from .visibility import doubt_about_type, doubt_about_writes
 
+# Code refills a buffer to keep its pinned memory, or the address that a CUDA graph has captured.
+_REFILLS = frozenset({"copy_", "fill_", "normal_", "uniform_"})
+
 
 def out_of_place(lines: Lines, op: OpRecord) -> Proposal:
     """The plainest edit that is right, in the order in which a maintainer would think of them."""
+    if op.name in _REFILLS:
+        raise CannotPatch("the tensor is refilled so that its memory stays the same")
     on_a_copy = partial(lines.once, _write_to_a_copy, op.place)
     rebind = partial(_rebind, lines, op)
     if not op.is_layer:
