@@ -37,7 +37,7 @@ def diagnosis(
         with new_scope(Policy(monitors=(monitor,))).block():
             yield report
     finally:
-        monitor.on_hazard, monitor.run.is_on = None, False
+        monitor.close()
         report.close()
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from ..backends.graph.captured import obstacle_of, repair_captured
 from ..capture.symbolic.signature import input_signature
-from ..compat import frames
+from ..compat import dynamo, frames
 from ..compat import torch_private as private
-from .dispatch import Dispatcher, Method
+from .dispatch import Dispatcher, Method, logger
 
 _call_eagerly = private.compiler_off(Dispatcher.call_guarded)
 
@@ -47,13 +48,42 @@ def call_compiling(fixed: Any, forward: Method, args: Any, kwargs: Any, is_as_tr
             if each.runs_graph:
                 return each.code.function(fixed, *values.values())
             return forward(*args, **kwargs)
-    if status.exporting:
-        return forward(*args, **kwargs)
-    return _call_eagerly(dispatcher, forward, args, kwargs)
+    return call_method_compiling(fixed, forward, args, kwargs)
 
 
 def call_method_compiling(fixed: Any, method: Method, args: Any, kwargs: Any) -> Any:
-    return method(*args, **kwargs)
+    """The user's own code, with a pass over the graph that the compiler captures of it."""
+    dispatcher = fixed._fx
+    if fixed._fx_status.exporting or not torch.is_grad_enabled():
+        return method(*args, **kwargs)
+    if dispatcher.outside_writes:
+        return _call_eagerly(dispatcher, method, args, kwargs)
+    return _call_whole(dispatcher, method, args, kwargs)
+
+
+def _call_whole(dispatcher: Dispatcher, method: Method, args: Any, kwargs: Any) -> Any:
+    """A write may reach what an earlier graph has saved, so a call that needs two runs guarded.
+
+    Dynamo cannot resume inside a `try`. At a graph break it gives this frame up, and runs it as
+    plain Python.
+    """
+    if torch.compiler.is_compiling():
+        try:
+            output = method(*args, **kwargs)
+            dynamo.at_compile_time(_repair_graph)
+            return output
+        except RuntimeError:  # Such as a write that PyTorch refuses, and the guard repairs.
+            dynamo.break_graph()
+            raise
+    return _call_eagerly(dispatcher, method, args, kwargs)
+
+
+def _repair_graph(context: Any) -> None:
+    obstacle = obstacle_of(context.graph(), dynamo.regions_of(context))
+    if obstacle is not None:
+        logger.info("A compiled call runs guarded, because %s.", obstacle)
+        context.graph_break(f"fx_inplace_fix runs this call guarded, because {obstacle}")
+    dynamo.add_pass(context, repair_captured)
 
 
 def graph_for_export(fixed: nn.Module) -> fx.Graph | None:

@@ -1,5 +1,7 @@
 """The library among the tools that people train with."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -100,6 +102,76 @@ def test_compiled_code_inside_a_block(context):
     model = net(lambda self, x: true_output(self, x))
     with context():
         assert_true_gradient(model, torch.compile(model, backend="aot_eager", fullgraph=True))
+
+
+def counted_ops(model, *args):
+    """Compiles `model`, and returns it with the number of ops in each graph of one call."""
+
+    def backend(module, examples):
+        sizes.append(sum(node.op.startswith("call") for node in module.graph.nodes))
+        return torch._dynamo.lookup_backend("aot_eager")(module, examples)
+
+    sizes = []
+    compiled = torch.compile(model, backend=backend)
+    compiled(*args)
+    return compiled, [size for size in sizes if size]
+
+
+def overwrites_a_result(self, x):
+    return self.a(x).exp().add_(1)
+
+
+def overwrites_an_operand(self, x):
+    h = self.a(x)
+    saved = h.sin()
+    h[:, 1:] *= h[:, :1].clone()
+    return h, saved
+
+
+def overwrites_an_in_place_result(self, x):
+    return F.relu(self.a(x), inplace=True).mul_(self.b(x))
+
+
+def overwrites_a_buffer(self, x):
+    return self.a(x) * self.scale.mul_(0.5)
+
+
+def writes_to_a_piece(self, x):
+    return self.a(x).chunk(2, 1)[0].mul_(2)
+
+
+def breaks_the_graph(self, x):
+    h = self.a(x).exp()
+    return h.add_(1) if h.sum() > 0 else h
+
+
+@pytest.mark.parametrize(
+    ("forward", "graphs"),
+    [
+        (overwrites_a_result, 1),
+        (overwrites_an_operand, 1),
+        (overwrites_an_in_place_result, 1),
+        (overwrites_a_buffer, 0),
+        (writes_to_a_piece, 0),
+        (breaks_the_graph, 0),
+    ],
+)
+def test_a_guarded_model_compiles_whole_or_runs_guarded(forward, graphs):
+    model, x = net(forward), batch()
+    model.a.register_forward_hook(lambda *_: None)
+    compiled, sizes = counted_ops(make_autograd_safe(model), x)
+    twin = make_autograd_safe(copy.deepcopy(model))
+    found = [gradients(loss_of([call(x), call(-x)]), call) for call in (compiled, twin)]
+    torch.testing.assert_close(*found)
+    assert len(sizes) == graphs
+
+
+def test_a_method_compiles_whole():
+    class Encoder(Net):
+        encode = Residual.forward
+
+    fixed = make_autograd_safe(Encoder())
+    assert_true_gradient(fixed, torch.compile(fixed.encode, backend="aot_eager", fullgraph=True))
 
 
 @pytest.mark.parametrize("strict", [False, True])

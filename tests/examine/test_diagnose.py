@@ -9,6 +9,7 @@ from torch.autograd.graph import save_on_cpu
 from torch.utils.checkpoint import checkpoint
 
 from fx_inplace_fix import Cause, Kind, analyze, diagnose, make_autograd_safe
+from fx_inplace_fix.examine.diagnosis import diagnosis
 
 
 def only_hazard(report):
@@ -207,6 +208,16 @@ def test_a_stale_piece_is_blamed_on_the_write():
         h.mul_(2)  # written
         left.sum()
     assert only_hazard(report).kind is Kind.SPLIT_OUTPUT
+
+
+def test_a_stale_piece_is_reported_where_the_run_keeps_going():
+    x = batch().requires_grad_()
+    with diagnosis(keep_going=True) as report:
+        h = x * 2
+        columns = h.unbind(1)
+        h.mul_(0.5)  # written
+        columns[2].sum().backward()
+    assert only_hazard(report).kind is Kind.SPLIT_OUTPUT and x.grad.tolist() == [[0, 0, 1, 0]] * 3
 
 
 def test_a_function_that_marks_a_leaf_dirty():

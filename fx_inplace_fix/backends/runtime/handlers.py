@@ -220,10 +220,10 @@ def _on_backward(scope: Scope, run: Handler, roots: Any, *args: Any, **kwargs: A
     with private.torch_function_off():
         track_attributes(scope.state)
         scope.refused.begin_backward(inputs)
-    for monitor in monitors:
-        monitor.begin_backward(roots, gradients)
     was_active = scope.mode in private.active_modes()
     try:
+        for monitor in monitors:
+            monitor.begin_backward(roots, gradients)
         if not was_active:
             private.add_mode(scope.mode)
         result = run(roots, *args, **kwargs)

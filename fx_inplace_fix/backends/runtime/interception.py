@@ -132,7 +132,7 @@ class WriteInterception(TorchFunctionMode):
         if role is _Role.BACKWARD:  # Gradients are asked for the leaf itself.
             args = (refused.redirected(args[0]), *args[1:])
             return function(*args, **kwargs)
-        args, kwargs = refused.arguments(function, args, kwargs)
+        args, kwargs = refused.arguments(self.state, function, args, kwargs)
         if role is _Role.SET_DATA:
             return assign_data(self.state, args[0], args[1], lambda: function(*args))
         if role is _Role.EXPORT:

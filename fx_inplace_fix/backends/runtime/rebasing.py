@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...compat import torch_private as private
 from ...effects.tensors import leaf_refusal, refusal, root_of, special_view, storage_of
 from ...ir.hazard import Cause
+from ...ir.site import Spot, spot
 from ..graph.ops import copy_to_write
 
 
@@ -31,6 +32,8 @@ class _Views:
     """A Function with several outputs marks them just as a split marks its pieces."""
     is_split: bool = False
     is_written: bool = False
+    unreported_write: tuple[Any, Spot] | None = None
+    """A write that autograd accepts, but that has left the pieces of a split behind."""
 
     def live(self) -> list[Tensor]:
         views = (reference() for reference in self.passed)
@@ -67,6 +70,8 @@ class ViewRebasing:
         self.redirecting = self.has_written_split = False
         self.roots: dict[int, tuple[Tensor, Tensor]] = {}
         """Each written leaf or diverted base, and the tensor that is used in its place."""
+        self.stale_pieces: list[tuple[Tensor, Any, Spot]] = []
+        """Those that were used after a write to their base, with that write's op and place."""
         self.as_shown: list[Tensor] = []
         """The inputs of the running layer, which its forward hooks must see unchanged."""
         self.views: weakref.WeakKeyDictionary[Any, _Views] = weakref.WeakKeyDictionary()
@@ -98,11 +103,13 @@ class ViewRebasing:
     def note_split(self, source: Tensor) -> None:
         self.views.setdefault(_memory_of(source), _Views()).is_split = True
 
-    def note_write(self, target: Tensor) -> list[Tensor]:
+    def note_write(self, target: Tensor, function: Any, is_refused: bool) -> list[Tensor]:
         """Returns the passed-through views that this write would make stale."""
         views = self.views.get(_memory_of(target)) if self.views else None
         if views is None:
             return []
+        if views.is_split and (is_refused or not views.is_written):
+            views.unreported_write = None if is_refused else (function, spot())
         views.is_written = True
         self.has_written_split |= views.is_split
         self.redirecting |= views.is_split
@@ -135,6 +142,10 @@ class ViewRebasing:
             # The copy may have been shown to a hook in its turn.
             return self.current(copy if tensor is root else self._stand_in(tensor, copy))
         if root is not tensor and (tensor in self.stand_ins or self._is_stale(tensor)):
+            views = self.views.get(_memory_of(tensor))
+            if views is not None and views.unreported_write and tensor.requires_grad:
+                self.stale_pieces.append((tensor, *views.unreported_write))
+                views.unreported_write = None
             return self._stand_in(tensor, root)
         return tensor
 

@@ -55,12 +55,18 @@ class RefusedWrites:
     def redirected(self, value: Any) -> Any:
         return map_tensors(self.views.current, value) if self.views.redirecting else value
 
-    def arguments(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def arguments(self, state: ScopeState, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """The arguments of an op, with each stand-in in its tensor's place."""
         if not self.views.redirecting or short_name(function) in _ABOUT_LEAF:
             return args, kwargs
         self._check_function_inputs(args)
-        return self.redirected((args, kwargs))
+        arguments = self.redirected((args, kwargs))
+        self.report_stale_pieces(state)
+        return arguments
+
+    def report_stale_pieces(self, state: ScopeState) -> None:
+        while self.views.stale_pieces:
+            state.found(Cause.SPLIT_OUTPUT, *self.views.stale_pieces.pop())
 
     def note_result(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Notes the views and leaves that an op has made."""
@@ -119,7 +125,7 @@ class RefusedWrites:
                 raise error_with_choices(state, cause, target, function)
             self._found(state, cause, target, function)
             self.views.make_writable(target, in_place, partial(_copy_into, state, function))
-        stale = self.views.note_write(self.views.current(target))
+        stale = self.views.note_write(self.views.current(target), function, cause is not None)
         self.was_needed |= self.views.has_written_split
         if stale:
             self.write_under_passed = spot()

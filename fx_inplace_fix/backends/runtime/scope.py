@@ -145,6 +145,7 @@ class Scope:
         private.add_mode(self.mode)
 
     def _finish(self) -> None:
+        self.refused.report_stale_pieces(self.state)
         if not (self.state.before_write or self.protects or self.hooks.recomputed):
             return
         with private.torch_function_off():

@@ -81,6 +81,12 @@ class Monitor:
             self._running = self._history.begin(roots)
         self.run.begin_backward(roots)
 
+    def close(self) -> None:
+        """Lets go of a pass that an interrupt has cut short, whose graph would keep us alive."""
+        self.on_hazard, self._running, self._root_gradients = None, None, ()
+        self._passes.clear()
+        self.run.is_on = False
+
     def is_root_gradient(self, gradient: Tensor) -> bool:
         """Whether the caller of backward holds `gradient`, and no other branch needs to."""
         return any(root_of(gradient) is given for given in self._root_gradients)

@@ -226,7 +226,8 @@ def recent_records(tensor: Tensor) -> list[SavedTensor] | None:
     storage = tensor.untyped_storage()
     if storage in _memories:
         return None
-    others, found = tensors_using(storage) - 1, []
+    others = tensors_using(storage) - 1
+    found: list[SavedTensor] = []
     if not others:
         return found
     with _filing:

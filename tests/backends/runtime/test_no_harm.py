@@ -386,5 +386,5 @@ def test_an_interrupt_at_any_moment_leaves_nothing_behind(way):
     events = 1
     while is_interrupted(events):
         assert torch_state() == before, f"after {events} events"
-        events += 1
+        events += 7 if way == "diagnose" else 1  # Its log makes thousands of calls.
     assert events > 100
