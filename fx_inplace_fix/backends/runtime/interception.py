@@ -164,7 +164,7 @@ class WriteInterception(TorchFunctionMode):
     ) -> Any:
         """Runs a writing op, inside the block `around`, once the saved tensors are safe."""
         targets = targets or written_by(function, args, kwargs)
-        statistics = unread_by(function, args, kwargs)
+        statistics, read = unread_by(function, args, kwargs), _read_by(args, kwargs, targets)
 
         def op() -> Any:
             with around or nullcontext():
@@ -172,7 +172,7 @@ class WriteInterception(TorchFunctionMode):
 
         if statistics:
             write = PendingWrite(self.state, function, Cause.RUNNING_STATISTICS)
-            return write.run(lambda: _saving_unread(statistics, op), targets)
+            return write.run(lambda: _saving_unread(statistics, op), targets, read)
         frozen = [target for target in targets if target.is_inference()]
         if frozen and self.may_repair and not torch.is_inference_mode_enabled():
             inference_tensor.found(self.state, frozen[0], function)
@@ -181,7 +181,7 @@ class WriteInterception(TorchFunctionMode):
             self.state, function, Cause.COLLECTIVE if is_collective(function) else None
         )
         index = args[1] if function is Tensor.__setitem__ else None
-        return write.run(op, targets, _read_by(args, kwargs, targets), index)
+        return write.run(op, targets, read, index)
 
 
 private.never_compile(WriteInterception.__torch_function__)
@@ -209,12 +209,13 @@ def _saving_unread(statistics: list[Tensor], op: Any) -> Any:
     outer = running.on_save
 
     def mark(saved: SavedTensor) -> None:
-        if outer is not None:
-            outer(saved)
-        if saved.is_leaf and any(shares_memory(saved.tensor, tensor) for tensor in statistics):
+        is_state = saved.is_leaf and not saved.is_weight
+        if is_state and any(shares_memory(saved.tensor, tensor) for tensor in statistics):
             saved.is_read = False
             if saved.evidence is not None:
                 saved.evidence.checksum = None
+        if outer is not None:
+            outer(saved)
 
     try:
         running.on_save = mark

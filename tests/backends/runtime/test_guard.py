@@ -267,6 +267,18 @@ def test_the_users_own_hooks_still_run():
     assert packed == [1]
 
 
+def test_running_statistics_that_share_memory_with_the_weight():
+    def input_gradient_under(context):
+        norm = nn.BatchNorm1d(4)
+        norm.weight.data = norm.running_var.data
+        with context:
+            return input_gradient(norm, x)
+
+    x = batch(5)
+    expected = input_gradient_under(saved_tensors_hooks(torch.clone, lambda copy: copy))
+    torch.testing.assert_close(input_gradient_under(copy_on_write()), expected)
+
+
 def test_threads_have_guards_of_their_own():
     fixed, before, errors = make_autograd_safe(Branching()), torch_state(), []
 
