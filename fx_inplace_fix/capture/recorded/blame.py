@@ -117,7 +117,7 @@ def _cause(save: Save, names: Names) -> Cause:
     saver, writer = save.within, write.within
     if write.optimizer or (writer is None and not write.is_recorded and _is_weight(save, names)):
         return Cause.OPTIMIZER_STEP
-    if not save.is_write_seen:
+    if not (save.is_write_seen or write.is_recorded):
         return Cause.DATA_WRITE
     if saver and writer and saver.root is writer.root:
         if _is_same_call(save):
