@@ -115,6 +115,29 @@ def test_a_child_that_fails_unnoticed_is_not_cleared(run):
     assert result.returncode == 3 and "Process-1, which failed" in " ".join(result.stderr.split())
 
 
+def test_a_thread_that_cannot_be_watched_is_not_cleared(run):
+    result = run(
+        "--steps 2",
+        """
+        import threading
+        loaded = threading.Event()
+        def work():
+            loaded.wait()
+            while True:
+                net.silent_step()
+        threading.Thread(target=work).start()
+        import net
+        loaded.set()
+        """,
+    )
+    assert result.returncode == 3 and "import torch" in " ".join(result.stderr.split())
+
+
+def test_sigterm_does_not_lose_the_patch(run):
+    result = run("--fix", "import net, signal; net.train(1); signal.raise_signal(signal.SIGTERM)")
+    assert result.returncode == 1 and "+        hidden = hidden + x\n" in result.stdout
+
+
 def test_the_first_error_ends_the_script_without_our_frames(run):
     result = run("--format json", "import net; net.train(); net.silent_step()")
     assert result.returncode == 1 and lines_written(result) == [12]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.optim.optimizer import Optimizer
 
+from ...backends.runtime.scope import current_scope
 from ...compat import processes
 from ...compat.processes import BackwardPass
 from ...errors import report_internal_error
@@ -75,11 +76,6 @@ class Watcher:
             endings.before_sigterm(self._finish)
         if not self.settings.watches:
             return
-        if threading.current_thread() is not threading.main_thread():
-            self._miss(
-                "the main thread, because another thread imported torch first",
-                "Put `import torch` at the top of the script.",
-            )
         processes.before_loader_worker(self._stop_watching)
         try:
             from ...examine.diagnosis import diagnosis
@@ -120,15 +116,23 @@ class Watcher:
         except Exception as error:
             self._on_own_fault("the record of a backward pass", error)
         self.steps += 1
-        if self.report is not None:
-            return
         if not self.settings.watches:
             self._on_backward()
-        elif self.steps == 1 and torch.utils.data.get_worker_info() is not None:
+        elif current_scope() is None:
+            self._on_unwatched_backward()
+
+    def _on_unwatched_backward(self) -> None:
+        if torch.utils.data.get_worker_info() is not None:
             self._miss(
                 f"the backward pass at {here()}, which ran in a worker of a DataLoader",
                 "Run the script with `num_workers=0`.",
             )
+            return
+        self._miss(
+            f"the backward pass at {here()}, whose thread began before torch was imported",
+            "Put `import torch` at the top of the script.",
+        )
+        self._on_backward()
 
     def _on_backward(self) -> None:
         self.has_news = True
