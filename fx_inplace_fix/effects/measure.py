@@ -17,6 +17,8 @@ from .facts import RESULT, Effects
 
 @dataclass(frozen=True, eq=False)
 class Sample:
+    """A real tensor for one operand of the call that is measured."""
+
     slot: str
     tensor: Tensor
     requires_grad: bool

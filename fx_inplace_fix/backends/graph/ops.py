@@ -71,6 +71,8 @@ class OutOfPlaceLayer(nn.Module):
 
 
 class _Settings:
+    """Stands for a layer in its own `forward`, with the same attributes but `inplace` off."""
+
     inplace = False
 
     def __init__(self, layer: nn.Module) -> None:

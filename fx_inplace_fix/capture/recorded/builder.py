@@ -43,6 +43,8 @@ def build_trace(steps: Sequence[Step]) -> RecordedTrace:
 
 @dataclass
 class _OpenModule:
+    """A module that has been entered and not yet left, with the values that it was given."""
+
     entry: Entered
     inputs: list[Value | None]
     first_op: int

@@ -35,6 +35,8 @@ class Seen:
 
 
 class Result(NamedTuple):
+    """One tensor that a call has returned."""
+
     tensor: Seen
     position: tuple[int, ...]
     view: Alias | None
@@ -53,6 +55,8 @@ class Held(NamedTuple):
 
 
 class Form(Enum):
+    """What kind of thing a `Call` is."""
+
     OP = "a torch function or a method of Tensor"
     LAYER = "a stock layer, with all the ops in it"
     FUNCTION = "a custom autograd Function, with all the ops in it"

@@ -38,6 +38,8 @@ _NOT_OPS = QUESTIONS | {"grad", "grad_fn", "is_leaf", "_base", "_version", "_set
 
 
 class _Thread(threading.local):
+    """What this thread is in the middle of."""
+
     call: Call | None = None
     """The op, layer or Function that is running. What runs inside it is a part of it."""
     module: Outline | None = None

@@ -25,6 +25,8 @@ _BLANK = vars(nn.Module())
 
 @dataclass(frozen=True, slots=True)
 class Outline:
+    """What the log knows about one module."""
+
     original: weakref.ref[nn.Module]
     root: weakref.ref[nn.Module]
     """The model that it is a part of."""

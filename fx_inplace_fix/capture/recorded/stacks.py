@@ -14,6 +14,8 @@ _MODEL_CODE = Owner.USER, Owner.PACKAGE
 
 
 class Stack(NamedTuple):
+    """Where a call was made."""
+
     frames: tuple[Instruction, ...]
     """Where each frame of the model's code is, innermost first."""
     spot: Spot

@@ -25,6 +25,8 @@ def memory_of(tensor: Tensor) -> MemoryId:
 
 
 class KnownTensors:
+    """Gives the one `Seen` of each tensor object."""
+
     def __init__(self) -> None:
         self._by_id: dict[int, Seen] = {}
         self._room = 1024

@@ -31,6 +31,8 @@ class Example:
 
 @dataclass(eq=False)
 class Traced:
+    """What a proxy, or a tensor from before the call, stands for in the trace."""
+
     value: Value
     example: Example
     real: Tensor | None = None

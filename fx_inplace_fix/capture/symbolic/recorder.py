@@ -180,7 +180,7 @@ class Recorder:
     def _effects(
         self, callee: Any, args: Any, kwargs: Any, operands: Operands, known: Effects | None
     ) -> tuple[Any, Effects]:
-        """The result, real or in outline, and what the call does."""
+        """The result, real or only its structure, and what the call does."""
         if not self._executable([traced for _, traced in operands], (args, kwargs)):
             if (
                 known is None

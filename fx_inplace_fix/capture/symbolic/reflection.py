@@ -24,6 +24,8 @@ REFLECTIVE = frozenset({"getattr", "hasattr", "isinstance", "type"})
 
 
 class Reflection:
+    """Is told of each use of the four builtins, and judges them when the trace ends."""
+
     def __init__(self, tracker: StateTracker) -> None:
         self.tracker = tracker
         self.type_call: Place | None = None

@@ -1,4 +1,4 @@
-"""The arguments of a forward: their names, their outline, and calls to trace without examples."""
+"""The arguments of a forward: their names, their input signature, and calls to trace without examples."""
 
 from __future__ import annotations
 
@@ -21,11 +21,15 @@ CONSTANTS = frozenset(
 
 @dataclass(frozen=True)
 class Call:
+    """The arguments of one call of a forward."""
+
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
 
 class Signature:
+    """Maps the arguments of a call to the graph's placeholders."""
+
     def __init__(self, forward: Callable[..., Any]) -> None:
         # A decorator may treat positional and keyword arguments differently, so it is not skipped.
         self.signature = _signature_of(forward, follow_wrapped=False)
