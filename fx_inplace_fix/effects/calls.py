@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor, nn
 
+from ..compat.signatures import signature_of
 from ..compat.torch_private import OPERATORS, schemas_of
 
 # Arguments and layer attributes that change what a call saves, writes or returns.
@@ -94,7 +95,7 @@ def _parameters(function: Callable[..., Any]) -> tuple[list[str], dict[str, Any]
         return [argument.name for argument in schema.arguments], {}
     if not isinstance(function, FunctionType) or hasattr(function, "__wrapped__"):
         return [], {}
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature_of(function).parameters.values()
     names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
     return names, {p.name: p.default for p in parameters if p.default is not p.empty}
 

@@ -20,7 +20,7 @@ _SAVED = {
     "nn.GRUCell": ("hx",),
     "torch.gru_cell": ("1",),
     "torch.scaled_dot_product_attention": _ATTENTION,  # The fused kernels save their output.
-    "torch.ctc_loss": (RESULT,),  # `_cudnn_ctc_loss`.
+    **dict.fromkeys(("torch.ctc_loss", "F.ctc_loss"), (RESULT,)),  # `_cudnn_ctc_loss`.
 }
 
 

@@ -37,10 +37,16 @@ def row(key: str) -> Effects | None:
     facts = _rows().get(key)
     if facts is None:
         return None
-    effects = Effects(**{name: frozenset(_tuples(items)) for name, items in facts.items()})
-    if key == "torch.where (1 tensors)":  # It gives a tensor of indices for each dimension.
+    return Effects(**{name: frozenset(_tuples(items)) for name, items in facts.items()})
+
+
+@cache
+def _corrected(key: str) -> Effects | None:
+    """The measured row, with what no sample on the CPU can show."""
+    effects = row(key)
+    if effects and key == "torch.where (1 tensors)":  # It gives indices for each dimension.
         return replace(effects, returns=frozenset("*"))
-    return on_any_device(key.partition(" ")[0], effects)
+    return effects and on_any_device(key.partition(" ")[0], effects)
 
 
 def count_varies(callee: Any) -> bool:
@@ -51,7 +57,7 @@ def count_varies(callee: Any) -> bool:
 def look_up(callee: Any, slots: Mapping[str, Any], operands: frozenset[str]) -> Effects | None:
     """The effects of a call with tensors in the slots `operands`, or None if it is unknown."""
     key = key_of(callee, slots)
-    effects = row(key) or row(key + form_of(slots))
+    effects = _corrected(key) or _corrected(key + form_of(slots))
     if effects and "0" in effects.writes and "0" not in slots:  # It writes a keyword argument.
         return None
     if effects and key in _POWERS and operands <= {"0", "self", "input"}:

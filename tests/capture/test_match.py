@@ -96,8 +96,10 @@ def test_an_error_of_the_forward_passes_and_leaves_nothing_on():
 
 def test_a_wrong_graph_never_runs(monkeypatch, caplog):
     """The table is made to take a tuple of indices for a tensor."""
-    row = table.row
-    monkeypatch.setattr(table, "row", lambda key: row("torch.argwhere" if "where" in key else key))
+    row = table._corrected
+    monkeypatch.setattr(
+        table, "_corrected", lambda key: row("torch.argwhere" if "where" in key else key)
+    )
     model = net(lambda self, x: self.a(x).tanh().mul_(2)[torch.where(x[:, 0] > -9)[0]])
     fixed, x = make_autograd_safe(model), batch()
     assert fixed._fx.current().runs_graph

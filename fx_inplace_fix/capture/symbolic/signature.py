@@ -1,4 +1,4 @@
-"""The arguments of a forward: their names, their input signature, and calls to trace without examples."""
+"""The arguments of a forward: their names, their kinds, and calls to trace without examples."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat.signatures import signature_of
 from .preconditions import layout_of
 
 CONSTANTS = frozenset(
@@ -80,7 +81,7 @@ def _may_be_tensor(parameter: Parameter) -> bool:
 
 def _signature_of(forward: Callable[..., Any], follow_wrapped: bool) -> inspect.Signature:
     try:
-        return inspect.signature(forward, follow_wrapped=follow_wrapped)
+        return signature_of(forward, follow_wrapped)
     except ValueError:  # Builtins such as `torch.relu` have none.
         return inspect.signature(lambda *args, **kwargs: None)
 
