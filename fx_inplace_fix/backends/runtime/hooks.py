@@ -93,7 +93,7 @@ class SavedTensorHooks:
         if self.may_be_sharded and saved.is_weight:
             self._follow_shard(saved, root_of(tensor))
         if self.policy.repairs and (self.exposed is not None or self.exported):
-            self._protect_from_numpy(saved, tensor)
+            self._protect_from_unseen(saved, tensor)
 
     def _follow_shard(self, saved: SavedTensor, weight: Tensor) -> None:
         """FSDP gathers a weight anew for backward, so it is the shard that must stay the same."""
@@ -106,13 +106,14 @@ class SavedTensorHooks:
         elif self.policy.repairs and shard is not weight:
             saved.witness = SavedTensor(shard, repairs=True)
 
-    def _protect_from_numpy(self, saved: SavedTensor, tensor: Tensor) -> None:
-        """No mode sees a write through NumPy, so what NumPy can reach is copied at once."""
+    def _protect_from_unseen(self, saved: SavedTensor, tensor: Tensor) -> None:
+        """No mode sees NumPy or another process write, so what they can reach is copied at once."""
         storage = storage_of(tensor)
-        if storage is None or is_parameter(root_of(tensor)):
+        if storage is None:
             return
+        is_foreign = not storage.resizable() or (tensor.is_cpu and storage.is_shared())
         is_reachable = weakref.ref(storage) in self.exported or (
-            self.exposed is not None and not storage.resizable()
+            self.exposed is not None and is_foreign
         )
         if is_reachable and is_worth_protecting(saved):
             protect([saved], memory_at(storage))
