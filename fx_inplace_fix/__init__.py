@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 
     from .api import analyze, diagnose, make_autograd_safe
     from .backends.runtime.guard import copy_on_write
-    from .errors import InplaceError, UsageError, VerificationError
+    from .errors import InplaceError, InternalError, UsageError, VerificationError
     from .examine.verification import verify
     from .ir.hazard import Cause, Hazard, Kind
     from .ir.site import Place
@@ -18,6 +18,7 @@ __all__ = [
     "Cause",
     "Hazard",
     "InplaceError",
+    "InternalError",
     "Kind",
     "Place",
     "Report",
@@ -32,7 +33,7 @@ __all__ = [
 
 _HOMES = {
     "api": ("analyze", "diagnose", "make_autograd_safe"),
-    "errors": ("InplaceError", "UsageError", "VerificationError"),
+    "errors": ("InplaceError", "InternalError", "UsageError", "VerificationError"),
     "ir.hazard": ("Cause", "Hazard", "Kind"),
     "ir.site": ("Place",),
     "examine.verification": ("verify",),

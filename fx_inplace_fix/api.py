@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import fx, nn
@@ -33,7 +33,7 @@ def make_autograd_safe(
     its class. The model itself stays as it is.
 
     Args:
-        model: A module or a plain function.
+        model: A module or a plain function. As a decorator, it also takes a method.
         example_inputs: The positional arguments of one call, as a tuple. They are optional, and
             let more models run as a graph.
         example_kwargs: The keyword arguments of that call.
@@ -66,9 +66,12 @@ def analyze(
     return report
 
 
-def diagnose() -> AbstractContextManager[Report]:
+@contextmanager
+def diagnose() -> Iterator[Report]:
     """Watches the training code in this block, and names both lines of each hazard.
 
     It repairs nothing. Where PyTorch raises, the error still comes, with the lines attached.
+    The report can be read while the block runs, and is a value once the block has ended.
     """
-    return diagnosis()
+    with diagnosis(notes_gaps=True) as report:
+        yield report

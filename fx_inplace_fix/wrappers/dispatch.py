@@ -14,6 +14,7 @@ import logging
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -127,16 +128,15 @@ class Dispatcher:
         """Runs the user's forward the safe way, and trusts the trace if it has foreseen that."""
         expected, difference = specialization.expected, None
 
-        def compared() -> Any:
+        def compared(*args: Any, **kwargs: Any) -> Any:
             nonlocal difference
-            assert expected is not None
-            output, difference = expected.compare(
-                self.model, values, lambda: forward(*args, **kwargs)
-            )
+            call = partial(forward, *args, **kwargs)
+            if expected is None:
+                return call()
+            output, difference = expected.compare(self.model, values, call)
             return output
 
-        method = forward if expected is None else lambda *_, **__: compared()
-        output, causes = self._guarded(method, args, kwargs)
+        output, causes = self._guarded(compared, args, kwargs)
         if difference is not None:
             self.specializations = [s for s in self.specializations if s is not specialization]
             self._obstacle = f"its graph differs from a real call: {difference}"

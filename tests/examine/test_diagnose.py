@@ -32,6 +32,14 @@ def test_backward_after_the_block_raises_too():
     with pytest.raises(RuntimeError, match=f"(?s){VERSION_ERROR}.*written by add_"):
         loss.backward()
     assert report.hazards == []  # A report is a value once its block has ended.
+    assert not report.complete and "No hazards found" not in str(report)
+
+
+def test_a_block_that_fails_gets_no_all_clear():
+    with pytest.raises(ZeroDivisionError), diagnose() as report:
+        batch().requires_grad_().sum().backward()
+        _ = 1 / 0
+    assert not report.complete and "No hazards found" not in str(report)
 
 
 def test_all_hazards_of_a_step_are_listed_and_merged_by_line():

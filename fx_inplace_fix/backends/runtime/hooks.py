@@ -26,7 +26,7 @@ from ...capture.recorded.saved import (
 from ...compat import torch_private as private
 from ...compat.torch_private import is_transformed, torch_function_off, version_of
 from ...effects.calls import tensors_in
-from ...effects.tensors import is_ordinary, is_parameter, root_of, shares_memory, storage_of
+from ...effects.tensors import is_ordinary, root_of, shares_memory, storage_of
 from ...errors import InplaceError
 from ...ir.advice import OUTSIDE_WRITE_CHOICES
 from ...ir.hazard import Cause

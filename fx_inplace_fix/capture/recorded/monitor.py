@@ -64,6 +64,7 @@ class Monitor:
         self.run = RunLog(self._on_logging_error)
         """What has run, for the traces that patches are made from."""
         self.has_other_threads = threading.active_count() > 1
+        self.has_seen_backward = False
         self.names = Names()
         self.made_in_inference: weakref.WeakKeyDictionary[Any, tuple[Any, Spot]]
         self.made_in_inference = weakref.WeakKeyDictionary()
@@ -76,7 +77,7 @@ class Monitor:
 
     def begin_backward(self, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
         """An outermost backward pass is about to start from `roots`, with these `gradients`."""
-        self._root_gradients = gradients
+        self._root_gradients, self.has_seen_backward = gradients, True
         with self._examining("following the training loop"):
             self._running = self._history.begin(roots)
         self.run.begin_backward(roots)
