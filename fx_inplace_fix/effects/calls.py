@@ -15,6 +15,11 @@ from torch import Size, Tensor, nn
 from ..compat.signatures import signature_of
 from ..compat.torch_private import OPERATORS, schemas_of
 
+Op = Callable[..., Any]
+"""What a call runs: one of torch's functions or methods, a layer, or a custom Function's class."""
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 # Arguments and layer attributes that change what a call saves, writes or returns.
 SWITCHES = (
     "inplace",

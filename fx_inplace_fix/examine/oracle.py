@@ -16,7 +16,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from ..compat import patches
 from ..compat.torch_private import base_of
-from ..effects.calls import map_tensors, short_name
+from ..effects.calls import Args, Kwargs, Op, map_tensors, short_name
 from ..effects.writes import MAKES_LEAF, SPLITS
 from ..ir.site import is_ours
 
@@ -131,7 +131,7 @@ def _copy_if_view(tensor: Tensor) -> Tensor:
 
 class _Writable(TorchFunctionMode):
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Op, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs, name = dict(kwargs or {}), short_name(function)
         if name in MAKES_LEAF and all(args[1:]) and not args[0].requires_grad:

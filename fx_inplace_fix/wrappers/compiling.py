@@ -13,6 +13,7 @@ from ..backends.graph.captured import obstacle_of, repair_captured
 from ..capture.symbolic.signature import input_signature
 from ..compat import dynamo, frames
 from ..compat import torch_private as private
+from ..effects.calls import Args, Kwargs
 from .dispatch import Dispatcher, Method, logger
 
 _call_eagerly = private.compiler_off(Dispatcher.call_guarded)
@@ -35,7 +36,9 @@ class Status(types.ModuleType):
         return "".join("ny"[each.preconditions.hold()] for each in self.dispatcher.specializations)
 
 
-def call_compiling(fixed: Any, forward: Method, args: Any, kwargs: Any, is_as_traced: bool) -> Any:
+def call_compiling(
+    fixed: Any, forward: Method, args: Args, kwargs: Kwargs, is_as_traced: bool
+) -> Any:
     """A graph or the user's forward alone, for the compiler to capture."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
@@ -51,7 +54,7 @@ def call_compiling(fixed: Any, forward: Method, args: Any, kwargs: Any, is_as_tr
     return call_method_compiling(fixed, forward, args, kwargs)
 
 
-def call_method_compiling(fixed: Any, method: Method, args: Any, kwargs: Any) -> Any:
+def call_method_compiling(fixed: Any, method: Method, args: Args, kwargs: Kwargs) -> Any:
     """The user's own code, with a pass over the graph that the compiler captures of it."""
     dispatcher = fixed._fx
     if fixed._fx_status.exporting or not torch.is_grad_enabled():
@@ -61,7 +64,7 @@ def call_method_compiling(fixed: Any, method: Method, args: Any, kwargs: Any) ->
     return _call_whole(dispatcher, method, args, kwargs)
 
 
-def _call_whole(dispatcher: Dispatcher, method: Method, args: Any, kwargs: Any) -> Any:
+def _call_whole(dispatcher: Dispatcher, method: Method, args: Args, kwargs: Kwargs) -> Any:
     """A write may reach what an earlier graph has saved, so a call that needs two runs guarded.
 
     Dynamo cannot resume inside a `try`. At a graph break it gives this frame up, and runs it as

@@ -27,7 +27,7 @@ from ..capture.models import FunctionModel, forward_of
 from ..capture.symbolic.signature import Call, Signature
 from ..capture.symbolic.tracer import collection_paused
 from ..compat import torch_private as private
-from ..effects.calls import tensors_in
+from ..effects.calls import Args, Kwargs, tensors_in
 from ..errors import report_internal_error
 from ..ir.hazard import Cause
 from ..pipeline import Analysis, specialize, trace_any_shape
@@ -84,7 +84,7 @@ class Dispatcher:
         saved = (at for each in self.specializations for at in each.saved_weights)
         return [*self.model.parameters(), *(table[key] for table, key in saved if _has(table, key))]
 
-    def call(self, forward: Method, args: Any, kwargs: Any, objection: str | None) -> Any:
+    def call(self, forward: Method, args: Args, kwargs: Kwargs, objection: str | None) -> Any:
         """Runs `forward`. An `objection` is the caller's reason why no trace can describe it."""
         if torch.jit.is_tracing():  # Its check runs the model again, and wants the same ops.
             return forward(*args, **kwargs)
@@ -105,16 +105,16 @@ class Dispatcher:
         self._log(objection or (changed if self.specializations else self._obstacle))
         return self.call_guarded(forward, args, kwargs)
 
-    def call_method(self, method: Method, args: Any, kwargs: Any) -> Any:
+    def call_method(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
         """Runs a method other than `forward`. One that the model itself calls is covered."""
         if self._calls.is_running or torch.jit.is_tracing():
             return method(*args, **kwargs)
         return self.call_guarded(method, args, kwargs)
 
-    def call_guarded(self, method: Method, args: Any, kwargs: Any) -> Any:
+    def call_guarded(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
         return self._guarded(method, args, kwargs)[0]
 
-    def _guarded(self, method: Method, args: Any, kwargs: Any) -> tuple[Any, set[Cause]]:
+    def _guarded(self, method: Method, args: Args, kwargs: Kwargs) -> tuple[Any, set[Cause]]:
         was_running, has_hooks = self._calls.is_running, self._has_forward_hooks()
         try:
             self._calls.is_running = True
@@ -123,7 +123,12 @@ class Dispatcher:
             self._calls.is_running = was_running
 
     def _first_call(
-        self, specialization: Specialization, values: Any, forward: Method, args: Any, kwargs: Any
+        self,
+        specialization: Specialization,
+        values: Any,
+        forward: Method,
+        args: Args,
+        kwargs: Kwargs,
     ) -> Any:
         """Runs the user's forward the safe way, and trusts the trace if it has foreseen that."""
         expected, difference = specialization.expected, None
@@ -148,7 +153,7 @@ class Dispatcher:
         return output
 
     def _call_traced(
-        self, specialization: Specialization, method: Method, args: Any, kwargs: Any
+        self, specialization: Specialization, method: Method, args: Args, kwargs: Kwargs
     ) -> Any:
         if self.outside_writes or specialization.needs_guard:
             return self._guarded(method, args, kwargs)[0]
@@ -202,7 +207,7 @@ class Dispatcher:
             self._forward_hooks = registered, found
         return self._forward_hooks[1]
 
-    def _bind(self, args: Any, kwargs: Any) -> Any:
+    def _bind(self, args: Args, kwargs: Kwargs) -> Any:
         try:
             return self.signature.bind(args, kwargs)
         except TypeError:  # The forward itself will say so.

@@ -16,6 +16,7 @@ from torch import fx, nn
 from ..capture.models import FunctionModel
 from ..capture.symbolic.signature import Call
 from ..compat import torch_private as private
+from ..effects.calls import Args, Kwargs
 from ..errors import UsageError
 from . import pickling
 from .compiling import Status, call_compiling, graph_for_export
@@ -89,7 +90,7 @@ def _graph_of(fixed: Any) -> fx.Graph:
 def _guard_graph(dispatcher: Dispatcher) -> fx.Graph:
     """The graph of a model that runs guarded: one call."""
 
-    def guarded_forward(args: Any, kwargs: Any) -> Any:
+    def guarded_forward(args: Args, kwargs: Kwargs) -> Any:
         # `fx.Interpreter` has no keywords, and passes an empty list for them.
         return dispatcher.call_guarded(dispatcher.model.forward, args, dict(kwargs))
 

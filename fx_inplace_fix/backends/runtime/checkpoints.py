@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ...capture.recorded.saved import RereadTensor
 from ...compat import frames
 from ...compat import torch_private as private
-from ...effects.calls import tensors_in
+from ...effects.calls import Args, Kwargs, Op, tensors_in
 from ...effects.tensors import storages_of
 from ...effects.writes import unread_by, written_by
 from ...errors import InplaceError
@@ -93,7 +93,7 @@ class CheckpointedCall(TorchFunctionMode):
         return output
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Op, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         result = function(*args, **(kwargs or {}))
         results = [] if is_dynamo_compiling() else [*tensors_in(result)]
@@ -150,7 +150,7 @@ class _Taint(TorchFunctionMode):
         )
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Op, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if is_dynamo_compiling():

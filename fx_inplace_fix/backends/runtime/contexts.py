@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from ...capture.recorded.events import running
 from ...capture.recorded.saved import AttributeTensor
@@ -95,14 +96,16 @@ class _WatchedContext:
                 for original, tensor in zip(notes.originals, unpacked)
             )
 
-    def apply(self, *gradients: Any) -> Any:
+    def apply(self, *gradients: object) -> Any:
         return _backward(self, super().apply, gradients)  # type: ignore[misc]
 
-    def apply_boxed(self, *gradients: Any) -> Any:
+    def apply_boxed(self, *gradients: object) -> Any:
         return _backward(self, super().apply_boxed, gradients)  # type: ignore[misc]
 
 
-def watch_context(context: Any, state: ScopeState, hooks: SavedTensorHooks, resume: Resume) -> None:
+def watch_context(
+    context: BackwardCFunction, state: ScopeState, hooks: SavedTensorHooks, resume: Resume
+) -> None:
     """Takes over a new `ctx`, unless its Function is one of torch's."""
     cls = type(context)
     if _NOTES not in vars(cls):
@@ -123,7 +126,7 @@ class _UntrackedAttributes:
     A stored alias of `apply` runs unseen, so the moment is the next write, or the scope's end.
     """
 
-    def __init__(self, context: Any, queue: list[Any]) -> None:
+    def __init__(self, context: BackwardCFunction, queue: list[Any]) -> None:
         self.context, self.queue = weakref.ref(context), queue
 
     def __call__(self, *write: object) -> None:
@@ -147,7 +150,7 @@ def track_attributes(state: ScopeState) -> None:
             waiting()
 
 
-def _subclass_for(cls: Any, function: Any) -> type | None:
+def _subclass_for(cls: type, function: type[torch.autograd.Function]) -> type | None:
     forward = getattr(function.forward, "__wrapped__", function.forward)
     if not is_model_code(getattr(getattr(forward, "__code__", None), "co_filename", "<frozen ")):
         return None
@@ -156,7 +159,9 @@ def _subclass_for(cls: Any, function: Any) -> type | None:
     return type(cls.__name__, (_WatchedContext, cls), members)
 
 
-def _backward(context: Any, backward: Callable[..., Any], gradients: tuple[Any, ...]) -> Any:
+def _backward(
+    context: _WatchedContext, backward: Callable[..., Any], gradients: tuple[Any, ...]
+) -> Any:
     notes: ContextNotes = vars(context)[_NOTES]
     if notes.attributes:
         with private.torch_function_off():
@@ -170,7 +175,7 @@ def _backward(context: Any, backward: Callable[..., Any], gradients: tuple[Any, 
     return results
 
 
-def _restore_attributes(context: Any, notes: ContextNotes) -> None:
+def _restore_attributes(context: _WatchedContext, notes: ContextNotes) -> None:
     def saved_values(tensor: Tensor) -> Tensor:
         saved = notes.attributes.get(id(tensor))
         if saved is None:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...capture.recorded.blame import lines_of
 from ...capture.recorded.saved import memories_of
 from ...compat import messages
-from ...effects.calls import short_name, tensors_in
+from ...effects.calls import Args, Kwargs, Op, short_name, tensors_in
 from ...effects.tensors import refusal, special_view
 from ...effects.writes import written_by
 from ...ir.hazard import REFUSED, Cause, Hazard
@@ -25,7 +25,7 @@ _EXPLAINED = "\n  written "
 
 
 def second_try(
-    state: ScopeState, error: RuntimeError, function: Any, args: Any, kwargs: dict[str, Any]
+    state: ScopeState, error: RuntimeError, function: Op, args: Args, kwargs: Kwargs
 ) -> Arguments | None:
     """The arguments with which the op will succeed, or None if `error` is to be raised."""
     if _EXPLAINED in str(error):  # An inner call has dealt with it.
@@ -69,7 +69,7 @@ def explain_escaped(state: ScopeState, error: BaseException) -> None:
 
 
 def _unrepairable(
-    state: ScopeState, cause: Cause, target: Tensor | None, function: Any, at: Spot
+    state: ScopeState, cause: Cause, target: Tensor | None, function: Op | str, at: Spot
 ) -> Hazard:
     """The user gets the line and the choices even where no monitor is watching."""
     writer = function if isinstance(function, str) else short_name(function)
@@ -80,7 +80,7 @@ def _unrepairable(
 def _refusal(
     state: ScopeState,
     error: RuntimeError,
-    function: Any,
+    function: Op,
     written: list[Tensor],
     operands: list[Tensor],
     out: Any,

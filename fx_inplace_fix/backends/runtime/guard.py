@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ...compat import torch_private as private
+from ...effects.calls import Args, Kwargs
 from ...ir.hazard import Cause
 from .handlers import new_scope
 from .policy import Policy
@@ -26,8 +27,8 @@ def copy_on_write() -> Iterator[None]:
 
 def call_guarded(
     method: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
+    args: Args,
+    kwargs: Kwargs,
     model: object,
     outside_writes: bool,
     has_forward_hooks: bool,

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from threading import Thread
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction, Function
 from torch.utils.checkpoint import CheckpointFunction
 
 from ...capture.recorded.events import ModuleCall, running, stack_now
@@ -16,7 +18,7 @@ from ...capture.recorded.saved import forget
 from ...compat import patches
 from ...compat import torch_private as private
 from ...compat.patches import Handler, Interception
-from ...effects.calls import map_tensors, tensors_in
+from ...effects.calls import Args, Kwargs, Op, map_tensors, tensors_in
 from ...effects.tensors import is_parameter, root_of, special_view, storages_of
 from ...ir.hazard import Cause
 from ..graph.ops import copy_to_write
@@ -74,9 +76,7 @@ def _checkpointed(scope: Scope, function: Callable[..., Any]) -> CheckpointedCal
     return CheckpointedCall(function, scope.hooks, lambda work: resume(lambda _: work()))
 
 
-def _on_checkpoint(
-    scope: Scope, begin: Handler, function: Any, /, *args: Any, **kwargs: Any
-) -> Any:
+def _on_checkpoint(scope: Scope, begin: Handler, function: Op, /, *args: Any, **kwargs: Any) -> Any:
     """`checkpoint` runs the function between the two steps of the generator that this returns."""
     call = _checkpointed(scope, function)
 
@@ -89,7 +89,7 @@ def _on_checkpoint(
     return steps
 
 
-def _on_context(scope: Scope, initialize: Handler, context: Any) -> None:
+def _on_context(scope: Scope, initialize: Handler, context: BackwardCFunction) -> None:
     if not torch.is_grad_enabled():
         return
     with private.torch_function_off():
@@ -98,14 +98,16 @@ def _on_context(scope: Scope, initialize: Handler, context: Any) -> None:
     watch_context(context, scope.state, scope.hooks, resume)
 
 
-def _on_function(scope: Scope, apply: Handler, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _on_function(
+    scope: Scope, apply: Handler, function: type[Function], /, *args: Any, **kwargs: Any
+) -> Any:
     log = scope.policy.run_log
     if log is None:
         return _apply(scope, apply, function, args, kwargs)
     return log.function(partial(_apply, scope, apply), function, args, kwargs)
 
 
-def _apply(scope: Scope, apply: Handler, function: Any, args: Any, kwargs: Any) -> Any:
+def _apply(scope: Scope, apply: Handler, function: Op, args: Args, kwargs: Kwargs) -> Any:
     if function is CheckpointFunction:
         args = (_checkpointed(scope, args[0]).reentrant, *args[1:])
     refused, may_repair = scope.refused, scope.policy.may_repair
@@ -133,14 +135,14 @@ def _apply(scope: Scope, apply: Handler, function: Any, args: Any, kwargs: Any) 
     return output
 
 
-def _marks_dirty(function: Any) -> bool:
+def _marks_dirty(function: type[Function]) -> bool:
     methods = function.forward, function.setup_context
     return any(
         "mark_dirty" in getattr(getattr(m, "__code__", None), "co_names", ()) for m in methods
     )
 
 
-def _apply_in_place(scope: Scope, function: Any, apply: Handler, args: Any, target: Tensor) -> Any:
+def _apply_in_place(scope: Scope, function: Op, apply: Handler, args: Args, target: Tensor) -> Any:
     """Applies a Function that marks `target` dirty.
 
     With several outputs, PyTorch refuses that for a view. So a view is lent as a copy, and the
@@ -168,7 +170,7 @@ def _on_module(scope: Scope, call: Handler, module: nn.Module, /, *args: Any, **
     return log.module(partial(_call_module, scope, call), module, args, kwargs)
 
 
-def _call_module(scope: Scope, call: Handler, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _call_module(scope: Scope, call: Handler, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     outer, monitors = running.within, scope.policy.monitors
     try:
         if monitors and outer is None:
@@ -190,7 +192,7 @@ def _call_module(scope: Scope, call: Handler, module: nn.Module, args: Any, kwar
     return output
 
 
-def _call_hooked(scope: Scope, call: Handler, module: nn.Module, args: Any, kwargs: Any) -> Any:
+def _call_hooked(scope: Scope, call: Handler, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     """Notes what a module's forward hooks are shown, so that no repaired write destroys it."""
     refused = scope.refused
 
@@ -239,7 +241,9 @@ def _on_backward(scope: Scope, run: Handler, roots: Any, *args: Any, **kwargs: A
     return result
 
 
-def _on_broadcast(scope: Scope, broadcast: Handler, ddp: Any, tensors: Any, *rest: Any) -> Any:
+def _on_broadcast(
+    scope: Scope, broadcast: Handler, ddp: nn.Module, tensors: list[Tensor], *rest: object
+) -> Any:
     write = PendingWrite(scope.state, "DDP's buffer broadcast", Cause.DDP_BROADCAST)
     return write.run(lambda: broadcast(ddp, tensors, *rest), tensors)
 
@@ -251,7 +255,7 @@ def _on_resize(scope: Scope, resize: Handler, storage: torch.UntypedStorage, siz
     return resize(storage, size)
 
 
-def _on_thread_start(scope: Scope, start: Handler, thread: Any) -> None:
+def _on_thread_start(scope: Scope, start: Handler, thread: Thread) -> None:
     run = thread.run
 
     def run_in_scope() -> None:
@@ -264,9 +268,9 @@ def _on_thread_start(scope: Scope, start: Handler, thread: Any) -> None:
             return run()
         finally:
             scope.threads.remove(own)
-            del thread.run
+            del vars(thread)["run"]
 
-    thread.run = run_in_scope
+    vars(thread)["run"] = run_in_scope
     start(thread)
 
 

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ...capture.recorded.events import running
 from ...capture.recorded.saved import SavedTensor
 from ...compat import torch_private as private
-from ...effects.calls import name_of, short_name, slots_of, tensors_in
+from ...effects.calls import Args, Kwargs, Op, name_of, short_name, slots_of, tensors_in
 from ...effects.tensors import shares_memory
 from ...effects.writes import (
     MAKES_LEAF,
@@ -49,11 +49,11 @@ class _Role(Enum):
 
 
 class _Roles(dict[Any, _Role]):
-    def __missing__(self, function: Any) -> _Role:
+    def __missing__(self, function: Op) -> _Role:
         return self.setdefault(function, _role_of(function))
 
 
-def _role_of(function: Any) -> _Role:
+def _role_of(function: Op) -> _Role:
     name = short_name(function)
     if function in _BACKWARD:
         return _Role.BACKWARD
@@ -88,7 +88,7 @@ class WriteInterception(TorchFunctionMode):
         """Tidies up in a thread that has outlived the scope, which only that thread can do."""
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Op, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         if is_dynamo_compiling():
             return function(*args, **(kwargs or {}))
@@ -107,7 +107,7 @@ class WriteInterception(TorchFunctionMode):
                 raise
         return self._call(function, *arguments)
 
-    def _monitored(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _monitored(self, function: Op, args: Args, kwargs: Kwargs) -> Any:
         outer = running.function, running.operands
         try:
             running.function, running.operands = function, args
@@ -121,7 +121,7 @@ class WriteInterception(TorchFunctionMode):
             inference_tensor.note_made(self.state, function, result)
         return result
 
-    def _call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: Op, args: Args, kwargs: Kwargs) -> Any:
         role, refused = _roles[function], self.refused
         if not (self.views.redirecting or (kwargs and _has_special_keyword(kwargs))):
             if role is _PLAIN or (role is _SWITCHED and kwargs.get("inplace") is False):
@@ -148,7 +148,7 @@ class WriteInterception(TorchFunctionMode):
             return self._perform(function, args, kwargs, targets=targets)
         return refused.write(self.state, self._perform, (function, args, kwargs), targets)
 
-    def _takes_short_way(self, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _takes_short_way(self, args: Args, kwargs: Kwargs) -> bool:
         if self.monitors or self.state.before_write or not args:
             return False
         operands = (*args[1:], *kwargs.values()) if kwargs else args[1:]
@@ -156,9 +156,9 @@ class WriteInterception(TorchFunctionMode):
 
     def _perform(
         self,
-        function: Any,
-        args: Any,
-        kwargs: dict[str, Any],
+        function: Op,
+        args: Args,
+        kwargs: Kwargs,
         around: AbstractContextManager[Any] | None = None,
         targets: list[Tensor] | None = None,
     ) -> Any:
@@ -187,11 +187,11 @@ class WriteInterception(TorchFunctionMode):
 private.never_compile(WriteInterception.__torch_function__)
 
 
-def _has_special_keyword(kwargs: dict[str, Any]) -> bool:
+def _has_special_keyword(kwargs: Kwargs) -> bool:
     return kwargs.get("out") is not None or "requires_grad" in kwargs
 
 
-def _read_by(args: Any, kwargs: dict[str, Any], targets: list[Tensor]) -> list[Tensor]:
+def _read_by(args: Args, kwargs: Kwargs, targets: list[Tensor]) -> list[Tensor]:
     """The operands besides the targets, where autograd could save them."""
     if not torch.is_grad_enabled():
         return []

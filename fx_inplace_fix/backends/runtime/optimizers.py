@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from functools import cache
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -17,9 +17,12 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ...capture.recorded.saved import memories_of
 from ...compat import torch_private as private
+from ...effects.calls import Args, Kwargs
 
 
 class WeightOwner(Protocol):
+    """A converted model, as the step hook sees it."""
+
     def weights(self) -> list[Tensor]:
         """The parameters that its calls may save without the guard."""
 
@@ -39,7 +42,7 @@ def _register() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     if torch.compiler.is_compiling():
         return
     is_stock = type(optimizer).__module__.startswith("torch.optim.")

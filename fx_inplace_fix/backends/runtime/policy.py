@@ -12,6 +12,7 @@ from torch import Tensor, UntypedStorage
 from ...capture.recorded.log import RunLog
 from ...capture.recorded.monitor import Monitor
 from ...capture.recorded.saved import SavedTensor
+from ...effects.calls import Op
 from ...ir.hazard import NEVER_REPAIRED, Cause, Hazard
 from ...ir.site import Spot
 
@@ -71,7 +72,7 @@ class ScopeState:
     """Each is shown the target and the op of every write, before it happens."""
 
     def found(
-        self, cause: Cause, target: Tensor | None, function: Any, at: Spot | None = None
+        self, cause: Cause, target: Tensor | None, function: Op | str, at: Spot | None = None
     ) -> Hazard | None:
         """Notes a write that is a hazard by itself. Returns the hazard, if it was reported."""
         self.causes.add(cause)

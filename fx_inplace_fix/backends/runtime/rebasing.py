@@ -17,6 +17,7 @@ from torch.autograd.forward_ad import make_dual, unpack_dual
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ...compat import torch_private as private
+from ...effects.calls import Op
 from ...effects.tensors import leaf_refusal, refusal, root_of, special_view, storage_of
 from ...ir.hazard import Cause
 from ...ir.site import Spot, spot
@@ -103,7 +104,7 @@ class ViewRebasing:
     def note_split(self, source: Tensor) -> None:
         self.views.setdefault(_memory_of(source), _Views()).is_split = True
 
-    def note_write(self, target: Tensor, function: Any, is_refused: bool) -> list[Tensor]:
+    def note_write(self, target: Tensor, function: Op, is_refused: bool) -> list[Tensor]:
         """Returns the passed-through views that this write would make stale."""
         views = self.views.get(_memory_of(target)) if self.views else None
         if views is None:
@@ -156,10 +157,10 @@ class ViewRebasing:
         views = self.views.get(_memory_of(target), _Views())
         view, is_leaf = special_view(target), leaf_refusal(target) is not None
         is_piece = view is Cause.SPLIT_OUTPUT and views.is_split and not views.passed_in_bulk
-        # A custom backward lives in these views' histories, and must stay on the gradient's path.
+        # The history of each has a custom backward, which must stay on the gradient's path.
         through = _ancestors_among(views.live(), target) if view else []
         through += [target] if view and not is_piece and target not in self.origins else []
-        histories = [tensor.clone() for tensor in through]
+        clones = [tensor.clone() for tensor in through]
         has_new_root = is_leaf or not in_place
         if has_new_root:
             root = root_of(target)
@@ -172,7 +173,7 @@ class ViewRebasing:
                 private.set_view_origin(tensor, private.ViewOrigin.DEFAULT)
             else:
                 self.stand_ins[tensor], self.redirecting = None, True
-        for tensor, history in zip(through, histories):
+        for tensor, history in zip(through, clones):
             copy_into(self.current(tensor), history)
 
     def release(self, leaves_too: bool) -> None:

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...capture.state import reachable, replace_tensors
 from ...compat import frames, messages
 from ...compat import torch_private as private
-from ...effects.calls import map_tensors, short_name, tensors_in
+from ...effects.calls import Args, Kwargs, Op, map_tensors, short_name, tensors_in
 from ...effects.tensors import is_parameter, root_of, storage_of
 from ...effects.writes import MAKES_LEAF, SPLITS, is_recorded
 from ...errors import InplaceError
@@ -55,7 +55,7 @@ class RefusedWrites:
     def redirected(self, value: Any) -> Any:
         return map_tensors(self.views.current, value) if self.views.redirecting else value
 
-    def arguments(self, state: ScopeState, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def arguments(self, state: ScopeState, function: Op, args: Args, kwargs: Kwargs) -> Any:
         """The arguments of an op, with each stand-in in its tensor's place."""
         if not self.views.redirecting or short_name(function) in _ABOUT_LEAF:
             return args, kwargs
@@ -68,7 +68,7 @@ class RefusedWrites:
         while self.views.stale_pieces:
             state.found(Cause.SPLIT_OUTPUT, *self.views.stale_pieces.pop())
 
-    def note_result(self, function: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+    def note_result(self, function: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
         """Notes the views and leaves that an op has made."""
         name = short_name(function)
         if args and isinstance(args[0], Tensor):
@@ -111,7 +111,7 @@ class RefusedWrites:
         return perform(function, args, kwargs, private.versions_kept(tuple(kept)))
 
     def prepare(
-        self, state: ScopeState, target: Tensor, function: Any, recorded: bool
+        self, state: ScopeState, target: Tensor, function: Op, recorded: bool
     ) -> list[Tensor]:
         """Makes `target` writable. Returns the passed-through views that would go stale."""
         could_refuse = recorded and (target.is_leaf or private.base_of(target) is not None)
@@ -131,7 +131,7 @@ class RefusedWrites:
             self.write_under_passed = spot()
         return stale
 
-    def prepare_function(self, state: ScopeState, function: Any, args: Any) -> Any:
+    def prepare_function(self, state: ScopeState, function: Op, args: Args) -> Any:
         """Frees the input of a Function that marks it dirty. Returns the arguments to use."""
         target = next(tensors_in(self.redirected(args)), None)
         if target is not None and torch.is_grad_enabled() and not is_parameter(root_of(target)):
@@ -151,7 +151,7 @@ class RefusedWrites:
             ) from error
 
     def hand_over(self, output: Any, holders: Any) -> Any:
-        """Ends a call: `output` and the tensors that it stored in `holders` get their histories."""
+        """Ends a call: stand-ins replace the tensors in `output`, and those stored in `holders`."""
         views = self.views
         if self.was_needed:
             output = self.redirected(output)
@@ -186,7 +186,7 @@ class RefusedWrites:
         node = root_of(view).grad_fn
         return node is not None and private.node_number(node) >= self.first_node
 
-    def _check_function_inputs(self, args: Any) -> None:
+    def _check_function_inputs(self, args: Args) -> None:
         roots = self.views.roots
         inputs = tensors_in(args) if roots and private.in_function_forward() else ()
         if any(id(root_of(tensor)) in roots for tensor in inputs):
@@ -196,7 +196,7 @@ class RefusedWrites:
                 "through a stored alias of `apply`, or clone the leaf before the write."
             )
 
-    def _found(self, state: ScopeState, cause: Cause, target: Tensor, function: Any) -> None:
+    def _found(self, state: ScopeState, cause: Cause, target: Tensor, function: Op) -> None:
         self.was_needed = True
         state.found(cause, target, function)
 
@@ -205,12 +205,12 @@ def is_in_model() -> bool:
     return frames.is_inside_module_call(call_model.__code__, call_converted.__code__)
 
 
-def call_converted(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+def call_converted(method: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     """Calls a method of a converted model. This frame tells the model's code from the loop's."""
     return method(*args, **kwargs)
 
 
-def _copy_into(state: ScopeState, function: Any, target: Tensor, source: Tensor) -> Tensor:
+def _copy_into(state: ScopeState, function: Op, target: Tensor, source: Tensor) -> Tensor:
     def copy() -> Tensor:
         resized = target if target.shape == source.shape else target.resize_(source.shape)
         return resized.copy_(source)
@@ -219,7 +219,7 @@ def _copy_into(state: ScopeState, function: Any, target: Tensor, source: Tensor)
 
 
 def _compute_then_copy(
-    state: ScopeState, perform: Perform, function: Any, args: Any, kwargs: dict[str, Any]
+    state: ScopeState, perform: Perform, function: Op, args: Args, kwargs: Kwargs
 ) -> Any:
     """`out.copy_(op(x))` for `op(x, out=out)`, which records no gradient."""
     out = kwargs["out"]

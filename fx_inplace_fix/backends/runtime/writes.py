@@ -35,6 +35,7 @@ from ...capture.recorded.saved import (
 from ...compat import frames
 from ...compat import torch_private as private
 from ...compat.torch_private import version_of
+from ...effects.calls import Op
 from ...effects.tensors import (
     extent_of,
     is_ordinary,
@@ -56,7 +57,7 @@ _MOST_SPARED = 32
 class PendingWrite:
     """One op that is about to write, and the saved tensors that it reaches."""
 
-    def __init__(self, state: ScopeState, function: Any, cause: Cause | None = None) -> None:
+    def __init__(self, state: ScopeState, function: Op | str, cause: Cause | None = None) -> None:
         self.state, self.policy = state, state.policy
         self.function, self.cause = function, cause
         self.reached: list[tuple[SavedTensor, Memory, bool]] = []

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ...compat import torch_private as private
-from ...effects.calls import tensors_in
+from ...effects.calls import Op, tensors_in
 from ...effects.tensors import is_parameter, root_of, shares_memory, storages_of
 from ...ir.hazard import Cause
 from ...ir.site import spot
@@ -63,7 +62,11 @@ def _may_change_unseen(tensor: Tensor, root: Tensor, has_other_threads: bool) ->
 
 
 def note_write(
-    function: Any, cause: Cause | None, optimizer: Optimizer | None, is_recorded: bool, hits: bool
+    function: Op | str,
+    cause: Cause | None,
+    optimizer: Optimizer | None,
+    is_recorded: bool,
+    hits: bool,
 ) -> Write:
     """The evidence of the running op's write. `hits` says whether it reaches a saved tensor."""
     return Write(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...compat import messages
 from ...compat import torch_private as private
 from ...compat.torch_private import version_of
-from ...effects.calls import short_name
+from ...effects.calls import Op, short_name
 from ...effects.tensors import root_of
 from ...errors import InplaceError, report_internal_error
 from ...ir.advice import VERSION_ERROR
@@ -135,7 +135,7 @@ class Monitor:
             self._end_pass(key)
 
     def report_write(
-        self, cause: Cause, target: Tensor | None, function: Any, at: Spot | None = None
+        self, cause: Cause, target: Tensor | None, function: Op | str, at: Spot | None = None
     ) -> Hazard:
         """Reports a write that is a hazard by itself, as one that PyTorch refuses is."""
         within = running.within

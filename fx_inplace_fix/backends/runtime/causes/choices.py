@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
-from ....effects.calls import short_name
+from ....effects.calls import Op, short_name
 from ....errors import InplaceError
 from ....ir.advice import ADVICE
 from ....ir.hazard import Cause
@@ -15,7 +13,7 @@ from ..policy import ScopeState
 
 
 def error_with_choices(
-    state: ScopeState, cause: Cause, target: Tensor, function: Any
+    state: ScopeState, cause: Cause, target: Tensor, function: Op
 ) -> InplaceError:
     state.found(cause, target, function)
     write = f"`{short_name(function)}` at {here()}"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ....compat import torch_private as private
-from ....effects.calls import map_tensors, tensors_in
+from ....effects.calls import Op, map_tensors, tensors_in
 from ....effects.tensors import storage_of
 from ....ir.hazard import Cause, Hazard
 from ....ir.site import spot
@@ -22,7 +22,7 @@ from ..policy import ScopeState
 T = TypeVar("T")
 
 
-def note_made(state: ScopeState, function: Any, result: Any) -> None:
+def note_made(state: ScopeState, function: Op, result: Any) -> None:
     """Notes the line of an op that ran under `inference_mode`, for a hazard to name."""
     for tensor in tensors_in(result):
         storage = storage_of(tensor) if tensor.is_inference() else None

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ....effects.calls import map_tensors
+from ....effects.calls import Args, Kwargs, map_tensors
 from ....effects.tensors import shares_memory
 
 
-def with_sources_copied(args: Any, kwargs: dict[str, Any], targets: list[Tensor]) -> Any:
+def with_sources_copied(args: Args, kwargs: Kwargs, targets: list[Tensor]) -> Any:
     """The arguments of the write, with a clone for each one that it reads from its own target."""
     unclaimed = {id(target) for target in targets}
 

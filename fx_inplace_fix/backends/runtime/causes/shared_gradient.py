@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ....compat import torch_private as private
-from ....effects.calls import map_tensors, short_name
+from ....effects.calls import Op, map_tensors, short_name
 from ....effects.tensors import is_ordinary, shares_memory
 from ....effects.writes import changes_shape
 from ....ir.hazard import Cause
@@ -31,7 +31,7 @@ class SharedGradients:
         self.watched = [(g, sharing) for g in gradients if (sharing := _sharing_of(g))]
         self.old_values: list[tuple[Tensor, Tensor]] = []
 
-    def before_write(self, target: Tensor, function: Any) -> None:
+    def before_write(self, target: Tensor, function: Op) -> None:
         if not isinstance(function, str) and changes_shape(short_name(function)):
             return  # `unsqueeze_` and its kin overwrite no value.
         hit = [entry for entry in self.watched if shares_memory(entry[0], target)]
@@ -83,6 +83,8 @@ def _references_when_alone() -> tuple[int, int]:
     counts: list[int] = []
 
     class Probe(torch.autograd.Function):
+        """Gets a view of a gradient that nothing else holds."""
+
         @staticmethod
         def forward(ctx: Any, tensor: Tensor) -> Tensor:
             return tensor.clone()
