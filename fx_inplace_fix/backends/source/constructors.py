@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ...compat.signatures import signature_of
 from ...ir.hazard import Hazard
 from ...ir.site import is_model_code
 from .fixes import CannotPatch
@@ -222,4 +223,4 @@ def _has_arguments_of(call: ast.Call, layer: nn.Module) -> bool:
 
 @cache
 def _parameters_of(kind: type) -> list[str]:
-    return list(inspect.signature(kind).parameters)
+    return list(signature_of(kind).parameters)

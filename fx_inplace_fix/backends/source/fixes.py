@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from ...ir.hazard import Hazard
 from ...ir.site import Place
 
+Line = tuple[str, int] | None  # A file and a line number.
+
 
 class CannotPatch(Exception):
     """There is no right edit. The message says why."""
@@ -46,6 +48,8 @@ class Outcome:
     reason: str = ""
     is_needed: bool = True
     """False for a hazard that is only possible. It gets no edit, and holds no other edit up."""
+    has_saver: bool = True
+    """False for a write that PyTorch refuses. `saved_at` cannot tell: a saver may have no line."""
 
     def is_at_write_of(self, hazard: Hazard) -> bool:
         return line_of(self.written_at) == line_of(hazard.written_at)
@@ -54,7 +58,7 @@ class Outcome:
         return line_of(self.saved_at) == line_of(hazard.saved_at)
 
 
-def line_of(place: Place | None) -> tuple[str, int] | None:
+def line_of(place: Place | None) -> Line:
     """Hazards and findings are matched by line: a run and a trace may differ in their columns."""
     return (place.file, place.line) if place else None
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ...ir.hazard import LOOP_MISTAKES, Hazard
 from ...pipeline import PlannedTrace
-from .fixes import CannotPatch, Outcome, line_of
+from .fixes import CannotPatch, Line, Outcome, line_of
 from .loops import fix_loop
 from .planning import SourcePlanner
 from .source import Sources
@@ -24,7 +24,7 @@ def outcomes_for(
     """At least one outcome for each hazard, and those for the later writes that it hides."""
     planner = SourcePlanner(traces, sources, built_in)
     outcomes = dict.fromkeys(planner.outcomes(hazards))
-    at_write: dict[tuple[str, int] | None, list[Outcome]] = defaultdict(list)
+    at_write: dict[Line, list[Outcome]] = defaultdict(list)
     for outcome in outcomes:
         at_write[line_of(outcome.written_at)].append(outcome)
     for hazard in hazards:
@@ -46,12 +46,15 @@ def _from_traces(hazard: Hazard, traced: list[Outcome], planner: SourcePlanner) 
         return [*traced, Outcome(*places, reason=_ONLY_POSSIBLE, is_needed=False)]
     if hazard.cause in LOOP_MISTAKES:  # A copy of each weight would only hide the mistake.
         return []
-    if any(outcome.is_at_save_of(hazard) for outcome in traced):
+    has_saver = bool(hazard.saver or hazard.saved_at)
+    own = (each for each in traced if each.is_at_save_of(hazard) and each.has_saver == has_saver)
+    # A write that is out of place harms no saver, whether or not the trace knows of that one.
+    if any(own) or line_of(hazard.written_at) in planner.moved_lines:
         return traced
-    if found := traced + planner.copies_for_saver(hazard):
-        return found
+    if copies := planner.copies_for_saver(hazard):
+        return traced + copies
     reason = _why_no_fix(hazard, planner.lines.traces, planner.lines.sources)
-    return [Outcome(*places, reason=reason)]
+    return [*traced, Outcome(*places, reason=reason)]
 
 
 def _or_loop_fix(

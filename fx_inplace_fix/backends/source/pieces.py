@@ -77,7 +77,8 @@ def _ends(source: Source, sizes: ast.expr) -> str | None:
 def _indices(ops: list[OpRecord], amount: str, length: str, i: str) -> str:
     """Where `split` or `chunk` would cut, for any length."""
     if ops[0].name == "chunk":  # Its pieces have the length divided by their number, rounded up.
-        step = f"-(-{length} // {amount})"
+        less_one = int(amount) - 1 if amount.isdecimal() else f"{amount} - 1"
+        step = f"({length} + {less_one}) // {amount}"
         return f"list(range(0, {length}, {step}))[1:]"
     sizes = [[*op.args, *op.kwargs.values()][1] for op in ops]
     if all(isinstance(size, list | tuple) for size in sizes):

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import get_args
 
 from ...analysis.naming import name_of_saved
 from ...analysis.planner import copy_for_saver, plan_repairs
-from ...ir.hazard import LOOP_MISTAKES, Hazard
-from ...ir.plan import Backend, Conflict, Cost, Finding, Findings, Repair, Save
+from ...ir.hazard import LOOP_MISTAKES, Hazard, Kind
+from ...ir.plan import Backend, Conflict, Cost, Finding, Findings, OutOfPlace, Repair, Save
 from ...ir.site import Place
-from ...ir.trace import Origin
+from ...ir.trace import OpRecord
 from ...pipeline import PlannedTrace
 from .edits import proposal_for
-from .fixes import CannotPatch, Outcome, line_of
+from .fixes import CannotPatch, Fix, Line, Outcome, line_of
 from .lines import Lines
 from .proposals import Proposal
 from .source import Sources
@@ -31,6 +32,11 @@ class SourcePlanner:
         self.lines = Lines(traces, sources, built_in)
         self.backend = Backend(frozenset(get_args(Repair)), self._cost)
         self.proposals: dict[Repair, Proposal | CannotPatch] = {}
+        self.moved_lines: set[Line] = set()
+        """The lines whose writes `outcomes` has taken out of place."""
+        self._at_line: dict[Line, list[OpRecord]] = defaultdict(list)
+        for place, ops in self.lines.at_place.items():
+            self._at_line[line_of(place)] += ops
 
     def outcomes(self, hazards: Sequence[Hazard]) -> Iterator[Outcome]:
         """An outcome for each finding of the traces that is behind one of `hazards`."""
@@ -39,13 +45,15 @@ class SourcePlanner:
             for repair, findings in plan.repairs.items():
                 proposal = self.proposals[repair]
                 assert isinstance(proposal, Proposal)
-                yield from (Outcome(*_places(finding), proposal.fix) for finding in findings)
+                yield from (_outcome(finding, proposal.fix) for finding in findings)
+                if isinstance(repair, OutOfPlace):
+                    self.moved_lines.add(line_of(repair.op.write_place))
             # Users are told why the repair that a graph would get cannot be an edit.
             preferred = {f: repair for repair, found in planned.plan.repairs.items() for f in found}
             for finding in plan.unrepaired:
                 reason = self._try(preferred[finding]) if finding in preferred else None
                 text = str(reason) if isinstance(reason, CannotPatch) else _UNPROVEN
-                yield Outcome(*_places(finding), reason=text)
+                yield _outcome(finding, None, text)
 
     def copies_for_saver(self, hazard: Hazard) -> list[Outcome]:
         """For a hazard whose write no trace shows after its save, such as one of a later call.
@@ -61,25 +69,30 @@ class SourcePlanner:
         return [Outcome(hazard.written_at, hazard.saved_at, fix) for fix in fixes]
 
     def _saves_behind(self, hazard: Hazard) -> list[Save]:
-        if hazard.saved_at is None:
-            return []
-        at_place, saves = self.lines.at_place, []
         written = {
             self.lines.trace_of[op].flow.memory[target]
-            for place, ops in at_place.items()
-            if line_of(place) == line_of(hazard.written_at)
-            for op in ops
+            for op in self._at_line[line_of(hazard.written_at)]
             for target in op.writes
         }
-        for place in (place for place in at_place if line_of(place) == line_of(hazard.saved_at)):
-            for op in at_place[place]:
-                memory = self.lines.trace_of[op].flow.memory
-                for save in (Save(op, value) for value in op.saves):
-                    is_state = memory[save.value].origins != {Origin.LOCAL}
-                    is_named = is_state and name_of_saved(save) == hazard.tensor
-                    if is_named or memory[save.value] in written:
-                        saves.append(save)
-        return saves
+        savers = self._at_line[line_of(hazard.saved_at)] if hazard.saved_at else []
+        candidates = [Save(op, value) for op in savers for value in op.saves]
+        if hazard.kind is Kind.UNSEEN_WRITE and hazard.saver and not candidates:
+            # A custom Function has kept the tensor on its `ctx`, where no trace of a run sees it.
+            functions = (op for op in savers or self.lines.trace_of if op.saves_last)
+            candidates = [
+                Save(op, value)
+                for op in functions
+                if not op.writes
+                for value in (*op.operands, *op.results)
+            ]
+
+        def is_meant(save: Save) -> bool:
+            memory = self.lines.trace_of[save.op].flow.memory[save.value]
+            return memory in written or (
+                not memory.is_local and name_of_saved(save) == hazard.tensor
+            )
+
+        return list(filter(is_meant, candidates))
 
     def _try(self, repair: Repair) -> Proposal | CannotPatch:
         if repair not in self.proposals:
@@ -112,6 +125,10 @@ def _behind(hazards: Sequence[Hazard], planned: PlannedTrace) -> Findings:
     # PyTorch stops at the first refused write, so a report may lack the later ones.
     refusals = [refusal for refusal in findings.refusals if refusal not in findings.possible]
     return replace(findings, conflicts=conflicts, refusals=refusals)
+
+
+def _outcome(finding: Finding, fix: Fix | None, reason: str = "") -> Outcome:
+    return Outcome(*_places(finding), fix, reason, has_saver=isinstance(finding, Conflict))
 
 
 def _places(finding: Finding) -> tuple[Place | None, Place | None]:

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
-from ...ir.trace import OpRecord, Value
+from ...ir.trace import OpRecord, Value, Variable
 from . import syntax
 from .fixes import CannotPatch
 from .lines import Lines
@@ -56,14 +56,39 @@ def doubt_about_move(
 
 def holders_of(lines: Lines, op: OpRecord) -> dict[int, set[str]]:
     """The variables that hold the written memory, by the depth of their frame."""
-    flow, found = lines.trace_of[op].flow, defaultdict(set)
+    found = defaultdict(set)
     for variable in op.variables:
-        values = variable.values
-        if values is None or any(flow.overlap(v, target) for v in values for target in op.writes):
+        if _overlaps(lines, op, variable) and _key(op, variable) not in lines.once(_other_pieces):
             if variable.instruction is None:
                 raise CannotPatch(READ_AFTERWARDS)
             found[variable.depth].add(variable.name)
     return found
+
+
+def _overlaps(lines: Lines, op: OpRecord, variable: Variable) -> bool:
+    flow, values = lines.trace_of[op].flow, variable.values
+    return values is None or any(flow.overlap(v, target) for v in values for target in op.writes)
+
+
+def _other_pieces(lines: Lines) -> set[Hashable]:
+    """The local variables that hold another output of the split that a write goes to.
+
+    A run searches the variables at the first write of a line. For its later writes it lists the
+    same variables with the written tensor, so only the first shows that they do not overlap it.
+    """
+    found: set[Hashable] = set()
+    for op, planned in lines.trace_of.items():
+        for variable in op.variables:
+            if variable.is_tensor and variable.instruction and variable.values and op.writes:
+                memory = planned.flow.memory
+                is_piece = memory.get(variable.values[0]) is memory[op.writes[0]]
+                if is_piece and not _overlaps(lines, op, variable):
+                    found.add(_key(op, variable))
+    return found
+
+
+def _key(op: OpRecord, variable: Variable) -> Hashable:
+    return op.place, variable.name, variable.depth
 
 
 def doubt_about_copy(lines: Lines, source: Source, node: ast.AST, operand: ast.expr) -> str | None:

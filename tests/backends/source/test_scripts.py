@@ -123,6 +123,36 @@ SCRIPTS = {
         """,
         "nn.ReLU(inplace=False)",
     ),
+    "piece beside its siblings": (
+        """
+        def gated(x):
+            gate, value = model[0](x).chunk(2, 1)
+            gate *= 2
+            return gate * value
+
+        sum(model[2](gated(x).repeat(1, 2)).sum() for x in data).backward()
+        """,
+        "gate = gate * 2",
+    ),
+    "tensor on ctx beside a refused write": (
+        """
+        class Sine(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                ctx.x = x  # kept
+                return x.sin()
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * ctx.x.cos()
+
+        h = model(data) * 2
+        y = Sine.apply(h)
+        h.chunk(2, 1)[0].add_(1)
+        (y + h).sum().backward()
+        """,
+        "Sine.apply(h.clone())",
+    ),
     "running sum": (
         """
         total = 0
@@ -146,9 +176,12 @@ def execute(path):
 def test_the_patched_script_gets_the_true_gradients(name, tmp_path):
     script, edit = SCRIPTS[name]
     path = tmp_path / "train.py"
-    path.write_text(HEAD + textwrap.dedent(script))
+    source = HEAD + textwrap.dedent(script)
+    # The oracle copies every saved tensor, and takes pieces that PyTorch lets it write.
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+        path.write_text(source.replace(".chunk(", ".tensor_split(").replace("  # kept", " * 1"))
         expected = execute(path)
+    path.write_text(source)
     with diagnosis(keep_going=True) as report:
         execute(path)
     assert not report.source_patch.left, report.patch()

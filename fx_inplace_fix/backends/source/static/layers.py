@@ -10,6 +10,7 @@ from functools import cache
 
 from torch import nn
 
+from ....compat.signatures import signature_of
 from ....effects import table
 from .trees import called_name
 
@@ -52,7 +53,7 @@ def may_pass_on(constructor: ast.Call) -> bool | None:
 def inplace_flag(call: ast.Call, callee: object) -> ast.expr | None:
     """The expression that `call` gives for `inplace`, unless it is plainly false."""
     is_known = inspect.isclass(callee) or inspect.isfunction(callee)
-    names = inspect.signature(callee).parameters if is_known else {}  # type: ignore[arg-type]
+    names = signature_of(callee).parameters if is_known else {}  # type: ignore[arg-type]
     given = dict(zip(names, call.args)) | {k.arg: k.value for k in call.keywords if k.arg}
     flag = given.get("inplace")
     return None if isinstance(flag, ast.Constant) and not flag.value else flag
