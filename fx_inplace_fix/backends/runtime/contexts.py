@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
+from torch.autograd.function import BackwardCFunction, Function
 
 from ...capture.recorded.events import running
 from ...capture.recorded.saved import AttributeTensor
@@ -150,7 +150,7 @@ def track_attributes(state: ScopeState) -> None:
             waiting()
 
 
-def _subclass_for(cls: type, function: type[torch.autograd.Function]) -> type | None:
+def _subclass_for(cls: type, function: type[Function]) -> type | None:
     forward = getattr(function.forward, "__wrapped__", function.forward)
     if not is_model_code(getattr(getattr(forward, "__code__", None), "co_filename", "<frozen ")):
         return None

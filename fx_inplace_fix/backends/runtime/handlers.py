@@ -107,7 +107,9 @@ def _on_function(
     return log.function(partial(_apply, scope, apply), function, args, kwargs)
 
 
-def _apply(scope: Scope, apply: Handler, function: Op, args: Args, kwargs: Kwargs) -> Any:
+def _apply(
+    scope: Scope, apply: Handler, function: type[Function], args: Args, kwargs: Kwargs
+) -> Any:
     if function is CheckpointFunction:
         args = (_checkpointed(scope, args[0]).reentrant, *args[1:])
     refused, may_repair = scope.refused, scope.policy.may_repair
