@@ -330,6 +330,26 @@ def test_an_unsafe_fix_is_shown_always_and_written_on_request(run, tmp_path):
     assert "detach" in (tmp_path / "train.py").read_text()
 
 
+def test_a_script_that_no_repair_can_carry_on_is_still_mended(run, tmp_path):
+    result = run(
+        "--fix --write --unsafe-fixes",
+        """
+        import torch
+        cell, state = torch.nn.GRUCell(4, 4), torch.zeros(2, 4)
+        while True:
+            state = cell(torch.randn(2, 4), state)
+            state.sum().backward()
+        """,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "state.detach()" in (tmp_path / "train.py").read_text()
+
+
+def test_the_command_itself_does_not_load_torch():
+    code = "import sys, fx_inplace_fix.integrations.cli.run; print('torch' in sys.modules)"
+    assert run_python("-c", code).stdout == "False\n"
+
+
 def test_fix_waits_for_an_optimizer_that_steps_seldom(run):
     result = run(
         "--fix",

@@ -10,7 +10,9 @@ from ...examine.analysis import report_on
 from ...report.report import Report
 from ...report.text import closing
 from .output import Status, prints_to_stderr, show, show_report, status_of, tell
+from .recheck import fault_of_patched
 from .target import Loaded, Target
+from .writing import write_if_sound
 
 
 def check(target: Target, form: str) -> Status:
@@ -36,9 +38,6 @@ def diff(target: Target, as_code: bool) -> Status:
 
 def fix(target: Target, write: bool, unsafe_fixes: bool) -> Status:
     """Prints a patch for the model's source, and with `write` checks and applies it."""
-    from .recheck import fault_of_patched
-    from .writing import write_if_sound
-
     loaded, report = _analyze(target)
     with prints_to_stderr():
         patch = report.source_patch.with_unsafe() if unsafe_fixes else report.source_patch

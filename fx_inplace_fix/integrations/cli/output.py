@@ -9,16 +9,15 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from enum import IntEnum
-from typing import TYPE_CHECKING
 
 import click
 from rich.console import Console
 from rich.text import Text
 
 from ...ir.site import Place
-
-if TYPE_CHECKING:
-    from ...report.report import Report
+from ...report.report import Report
+from ...report.text import MAX_WIDTH, as_text, printable
+from ...report.wording import fix_of
 
 
 class Status(IntEnum):
@@ -39,8 +38,6 @@ def status_of(report: Report) -> Status:
 
 def show_report(report: Report, form: str) -> None:
     """Prints the whole report on stdout."""
-    from ...report.text import as_text
-
     if form == "text":
         show(as_text(report))
         return
@@ -52,9 +49,6 @@ def show_report(report: Report, form: str) -> None:
 
 def show_fixes(report: Report, err: bool) -> None:
     """Prints the edits for hazards that were shown as they appeared, before any edit was known."""
-    from ...report.text import printable
-    from ...report.wording import fix_of
-
     shown = []
     for hazard in report.hazards:
         if (fix := fix_of(hazard, report)) is None or fix in shown:
@@ -84,10 +78,10 @@ def tell(message: str) -> None:
 
 def _wrapped(line: str, err: bool) -> str:
     """Only a person at a terminal wants a remark wrapped. A log is searched line by line."""
-    line = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    line = printable(line)
     if not (sys.stderr if err else sys.stdout).isatty():
         return line
-    width = min(shutil.get_terminal_size().columns, 100)
+    width = min(shutil.get_terminal_size().columns, MAX_WIDTH)
     return textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
 
 

@@ -1,34 +1,31 @@
 """The `run` command: watches a script, and reports, repairs or patches what it finds.
 
-The script is started before anything here imports torch, so that both load it at the same time.
+Nothing here imports torch, which would add its start-up time and memory to the script's.
 """
 
 from __future__ import annotations
 
 import os
-import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import click
 from rich.text import Text
 
+from ...backends.source import fixes
+from ...backends.source.patch import Patch
 from ...errors import UsageError
 from ...ir.hazard import NEVER_REPAIRED, Unexamined, merge_key, merged
-from ..runner.history import History, first_difference
+from ...report.report import Report
+from ...report.text import closing, diagnostic
 from ..runner.messages import Found, Settings, Warned
 from ..runner.supervisor import Outcome, Supervisor
 from .output import Status, show, show_fixes, show_report, status_of, tell
+from .rerun import fault_of_safe, fault_of_unsafe
 from .script import Script
-
-if TYPE_CHECKING:
-    from ...backends.source.patch import Patch
-    from ...report.report import Report
+from .writing import write_if_sound
 
 _STDERR = 2
-_SHOWN_LINES = 15
 
 
 @dataclass(frozen=True)
@@ -80,8 +77,6 @@ class _LivePrinter:
         self.shown: set[object] = set()
 
     def __call__(self, news: Found | Warned) -> None:
-        from ...report.text import diagnostic
-
         key = merge_key(news.hazard) if isinstance(news, Found) else news.text
         if key in self.shown:
             return
@@ -117,18 +112,19 @@ def run(script: Script, options: Options) -> int:
     click.echo(bytes(patch), nl=False, err=options.form != "text")
     if not options.write:
         return Status.HAZARDS
-    if outcome.status or outcome.interruption or not outcome.steps:
+    is_unsafe = options.unsafe_fixes and bool(patch.unsafe)
+    # No repair carries a script past some mistakes, such as a second backward pass. Their unsafe
+    # edits can still be checked, because that takes no first run to compare with.
+    has_trained = outcome.steps and not outcome.status
+    if outcome.interruption or not (has_trained or is_unsafe):
         tell("Nothing was written, because the run did not get far enough to check a patch.")
         return Status.HAZARDS
-    from .writing import write_if_sound
-
-    is_unsafe = options.unsafe_fixes and bool(patch.unsafe)
-    return write_if_sound(patch, partial(_fault_of_patched, command, outcome, is_unsafe))
+    if is_unsafe:
+        return write_if_sound(patch, partial(fault_of_unsafe, command, outcome, options.steps))
+    return write_if_sound(patch, partial(fault_of_safe, command, outcome))
 
 
 def _report_of(outcome: Outcome, options: Options) -> Report:
-    from ...report.report import Report
-
     # A process's last word on a hazard has its final count, so it is the one to keep.
     final = {merge_key(h): h for process in outcome.finished for h in process.hazards}
     latest = [final.get(merge_key(hazard), hazard) for hazard in outcome.hazards]
@@ -165,8 +161,6 @@ def _what_did_not_run(outcome: Outcome, options: Options) -> list[Unexamined]:
 
 
 def _show_end(report: Report, outcome: Outcome, options: Options) -> None:
-    from ...report.text import closing
-
     if outcome.is_stopped:
         passes = "pass" if outcome.steps == 1 else "passes"
         tell(f"Stopped the script after {outcome.steps} backward {passes}.")
@@ -180,9 +174,6 @@ def _show_end(report: Report, outcome: Outcome, options: Options) -> None:
 
 
 def _patch_of(outcome: Outcome) -> Patch:
-    from ...backends.source import fixes
-    from ...backends.source.patch import Patch
-
     patches = [process.patch for process in outcome.finished if process.patch is not None]
     patched = {merge_key(h) for each in outcome.finished if each.patch for h in each.hazards}
     lost = tuple(
@@ -191,53 +182,3 @@ def _patch_of(outcome: Outcome) -> Patch:
         if merge_key(h) not in patched
     )
     return Patch.merged([*patches, Patch(lost)])
-
-
-def _fault_of_patched(
-    command: list[str], first: Outcome, is_unsafe: bool, patched: Mapping[str, bytes]
-) -> str | None:
-    """Runs the script again on the patched text, and says what is wrong with that run.
-
-    Safe edits must give the first run's losses and gradients in plain PyTorch. Unsafe edits change
-    those on purpose, so that run is watched instead, without repairs, and must show no hazard.
-    """
-    settings = Settings(watches=is_unsafe, records=True, patched=patched)
-    if first.is_stopped:
-        stops = {process.name: process.steps for process in first.finished if process.is_stopped}
-        settings = replace(settings, steps=first.steps + 1, steps_of=stops)
-    tell("Running the script again, on a patched copy...")
-    with tempfile.TemporaryFile() as log:
-        second = Supervisor(settings, seeds=first.seeds).run(command, log, log)
-        log.seek(max(log.seek(0, os.SEEK_END) - 8192, 0))
-        last_lines = log.read().decode(errors="replace").splitlines()[-_SHOWN_LINES:]
-
-    if second.interruption:
-        return f"its run got {second.interruption.name}."
-    if second.hazards:
-        hazard = second.hazards[0]
-        return f"it still has a hazard at {hazard.written_at or hazard.tensor}."
-    if second.status:
-        return "\n".join([f"it ends with exit status {second.status}:", *last_lines])
-    if new := [part for part in second.unexamined if part not in first.unexamined]:
-        return "\n".join([str(new[0]), *last_lines])
-    if second.steps < first.steps and not (is_unsafe and second.steps):
-        return f"it runs {second.steps} backward passes, and not {first.steps}."
-    if is_unsafe:
-        tell("The patched script trains, with no hazard left. What it learns is for you to judge.")
-        return None
-    if difference := first_difference(_history_of(first), _history_of(second), first.is_stopped):
-        return (
-            f"{difference}, against the repaired run. If the script differs from run to run by "
-            "itself, as when it resumes from its own checkpoint, start it from the same state, or "
-            "read the patch and apply it with `git apply`."
-        )
-    tell("The patched script trains in plain PyTorch, with the same losses and gradients.")
-    return None
-
-
-def _history_of(outcome: Outcome) -> History:
-    history: History = {}
-    for process in outcome.finished:
-        for series, events in process.history.items():
-            history.setdefault(f"{series} of {process.name}", []).extend(events)
-    return history

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import gc
-import importlib
 import os
 import pickle
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -119,8 +116,6 @@ class Supervisor:
             threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
             try:
                 with signals_passed_to(script) as received:
-                    with self.lock:
-                        _load_reports()
                     self._wait_for(script)
             finally:
                 self._end(script)
@@ -216,19 +211,6 @@ class Supervisor:
                 self.last_progress = time.monotonic()
                 outcome.is_stopped |= message.is_stopped
         return None
-
-
-def _load_reports() -> None:
-    """Reports need torch, which loads here while the script loads its own."""
-    if "torch" in sys.modules:
-        return
-    # Collections, during the import and again at exit, would add a third to its time.
-    gc.disable()
-    try:
-        importlib.import_module("...report.report", __package__)
-        gc.freeze()
-    finally:
-        gc.enable()
 
 
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
