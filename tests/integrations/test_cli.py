@@ -230,7 +230,8 @@ def test_fix_patches_a_file_that_the_target_imports(tool, tmp_path):
     (tmp_path / "pkg/__init__.py").touch()
     (tmp_path / "pkg/parts.py").write_text(MODELS)
     (tmp_path / "pkg/top.py").write_text("from .parts import Net\n")
-    assert tool("fix pkg/top.py:Net -a 4 -i 3:long --write").exit_code == 0
+    result = tool("fix pkg/top.py:Net -a 4 -i 3:long --write")
+    assert result.exit_code == 0, result.output
     assert "out = out * 2" in (tmp_path / "pkg/parts.py").read_text()
 
 
