@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import CodeType
 
 import torch
 from torch import nn
@@ -16,6 +17,12 @@ PARAMETRIZE_FILE = parametrize.__file__
 
 def caches_parametrizations() -> bool:
     return bool(parametrize._cache_enabled)
+
+
+def tags_new_modules(code: CodeType) -> bool:
+    """Once anything has been compiled, torch notes each new module. That changes no result."""
+    names = "install_generation_tagging_init.", "GenerationTracker.tag", "ExactWeakKeyDictionary."
+    return code.co_qualname.lstrip("_").startswith(names)
 
 
 def mode_snapshot() -> Callable[[], None]:

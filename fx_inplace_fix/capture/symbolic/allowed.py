@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...compat.torch_private import is_native_function
+from ...compat.tracing import tags_new_modules
 from ...ir.site import Owner, owner_of, path_in_torch
 
 _BUILTINS = frozenset(
@@ -89,12 +90,6 @@ _TORCH_FUNCTIONS = frozenset(
         "annotate",
     }
 )
-# Once anything has been compiled, these note each new module, which changes no result.
-_MODULE_TAGGING = (
-    "install_generation_tagging_init.",
-    "GenerationTracker.tag",
-    "ExactWeakKeyDictionary.",
-)
 _PYTHON_FILES = frozenset(
     {"typing.py", "enum.py", "functools.py", "contextlib.py", "types.py", "numbers.py"}
     | {"<frozen abc>", "<frozen _collections_abc>", "collections"}
@@ -131,7 +126,7 @@ def is_trusted(code: types.CodeType) -> bool:
     if owner_of(file) is Owner.TORCH:
         if code.co_qualname.startswith("inference_mode."):
             return False
-        if code.co_qualname.startswith(_MODULE_TAGGING):
+        if tags_new_modules(code):
             return True
         return path_in_torch(file).startswith(_TORCH_FILES) or code.co_name in _TORCH_FUNCTIONS
     if code.co_qualname.startswith("suppress."):
