@@ -27,6 +27,7 @@ from ...capture.recorded.evidence import note_exposure, note_write
 from ...capture.recorded.saved import (
     Memory,
     OffloadedTensor,
+    RereadTensor,
     SavedTensor,
     memories_of,
     memory_at,
@@ -51,7 +52,7 @@ from .policy import ScopeState
 
 T = TypeVar("T")
 # Each write looks at the tensors that earlier ones have spared, so their number must be bounded.
-_MOST_SPARED = 32
+_MOST_SPARED = 1
 
 
 class PendingWrite:
@@ -64,6 +65,7 @@ class PendingWrite:
         """Each saved tensor in the memory, and whether its repair was asked for."""
         self.targets: list[tuple[Tensor, int]] = []
         self.copies: dict[Memory, Copies] = {}
+        self.copied: set[SavedTensor] = set()
         self.memories: list[Memory] = []
         self.is_recorded = False
 
@@ -180,6 +182,7 @@ class PendingWrite:
         if is_asked:
             saved.evidence = None
         saved.preserve(self.copies.setdefault(memory, Copies()))
+        self.copied.add(saved)
 
     def _settle(self) -> None:
         """Autograd counts versions by storage, so a write also ages the tensors beside it."""
@@ -195,12 +198,14 @@ class PendingWrite:
                 is_offloaded = isinstance(saved, OffloadedTensor) and save.write is self.evidence
                 if save.has_moved() or (is_offloaded and raises_version):
                     save.write, save.is_write_seen = self.evidence, True
-            if saved.is_stale() and saved.is_checked and (is_asked or self.policy.keeps_going):
+            is_repaired = is_asked or self.policy.keeps_going
+            if saved.is_stale() and (is_repaired or not saved.is_checked):
                 saved.excuse(is_asked)
-                spared += saved.is_read
-                if spared > _MOST_SPARED and saved.is_read:
-                    self._copy(saved, memory, is_asked)
-            if saved.is_stale() or memory not in memories_of(saved.alias()):
+                if is_repaired and saved.is_read and not isinstance(saved, RereadTensor):
+                    spared += 1
+                    if spared > _MOST_SPARED:
+                        self._copy(saved, memory, is_asked)
+            if saved in self.copied or saved.is_stale():
                 done[memory].add(saved)
         for memory, records in done.items():
             memory.drop(records)

@@ -221,6 +221,20 @@ class TestCheckpointingAndOffloading:
         factors = torch.tensor([1, 1, 3, 3])
         torch.testing.assert_close(actual, input_gradient(lambda x: (x.exp() * factors).sin(), x))
 
+    def test_a_saved_row_that_is_written_after_its_neighbour(self, wrap):
+        def block(x):
+            table = x * 1
+            first = table[0].sin()
+            table[1] = 0
+            table[0] = 0
+            return (first + table).exp()
+
+        x = batch()
+        with saved_tensors_hooks(torch.clone, lambda copy: copy):
+            expected = input_gradient(block, x)
+        with copy_on_write():
+            torch.testing.assert_close(input_gradient(lambda x: wrap(block, x), x), expected)
+
     def test_batch_norm_inside_is_no_outside_write(self, wrap):
         block = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh())
         x = batch()
