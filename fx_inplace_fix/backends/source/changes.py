@@ -29,13 +29,16 @@ class Change:
         """A unified diff, for `git apply` or `patch -p1` in the folder `base`."""
         name = self.path.relative_to(base).as_posix() if self.path.is_file() else self.path.name
         end = "\t" if " " in name else ""  # `patch` ends a name at a space, unless a tab follows.
-        lines = difflib.unified_diff(*self._lines(), f"a/{name}{end}", f"b/{name}{end}")
+        # For those two, only a line feed ends a line. Python takes a lone carriage return too.
+        texts = (data.decode(self.encoding) for data in (self.before, self.after))
+        before, after = (io.StringIO(text, newline="\n").readlines() for text in texts)
+        lines = difflib.unified_diff(before, after, f"a/{name}{end}", f"b/{name}{end}")
         unended = "\n\\ No newline at end of file\n"
-        return "".join(line if line.endswith(("\n", "\r")) else line + unended for line in lines)
+        return "".join(line if line.endswith("\n") else line + unended for line in lines)
 
     def changed_lines(self) -> list[ChangedLine]:
         """The removed and the added lines alone, in the order of a diff."""
-        before, after = self._lines()
+        before, after = (lines_of(data.decode(self.encoding)) for data in (self.before, self.after))
         found = []
         for tag, *span in difflib.SequenceMatcher(None, before, after).get_opcodes():
             if tag != "equal":
@@ -45,10 +48,6 @@ class Change:
                         for index in range(start, end)
                     ]
         return found
-
-    def _lines(self) -> tuple[list[str], list[str]]:
-        before, after = self.before.decode(self.encoding), self.after.decode(self.encoding)
-        return lines_of(before), lines_of(after)
 
 
 @dataclass(frozen=True)

@@ -79,6 +79,8 @@ def _doubt_about_layer(lines: Lines, made: Constructor) -> str | None:
         doubt = doubt_about_writes(lines, writers.get(made.call, []) + unknown)
     except CannotPatch:
         raise CannotPatch("another use of this layer needs its write") from None
+    if not all(op.has_twin for op in writers.get(made.call, [])):
+        return "out of place, the layer may draw other random numbers on this device"
     if _uses_flag_later(lines, made):
         return "other code reads or sets the layer's `inplace`"
     return doubt or lines.program.who_sees_layer(made.source, made.call)

@@ -37,7 +37,9 @@ _CONTIGUOUS = frozenset(
     ["Linear", "linear", "matmul", "bmm", "mm", "softmax", "log_softmax", "Softmax", "LogSoftmax"]
     + ["zeros", "ones", "full", "new_zeros", "new_ones", "new_full", "contiguous", "Embedding"]
 )
-_CASTS = frozenset({"type", "double", "half", "bfloat16", "float", "cfloat", "cdouble"})
+_CASTS = frozenset(
+    ["type", "double", "half", "bfloat16", "cfloat", "cdouble", "int", "short", "byte", "char"]
+)
 _NARROW = "half", "bfloat16", "float16", "HalfTensor", "autocast"
 _WIDE = frozenset(
     ["double", "float64", "DoubleTensor", "from_numpy", "cfloat", "complex64", "cdouble"]
@@ -130,7 +132,7 @@ def _is_elementwise(name: str) -> bool:
 
 
 def _mixes_dtypes(lines: Lines, planned: PlannedTrace) -> bool:
-    """Whether a trace without examples may hold floats of two widths."""
+    """Whether a trace without examples may hold numbers of two widths."""
     known = {value.dtype for value in planned.flow.memory if value.dtype}
     floats = {dtype for dtype in known if dtype.is_floating_point or dtype.is_complex}
     weights = [weight for model in planned.trace.models for weight in model.parameters()]

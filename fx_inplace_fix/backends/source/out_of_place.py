@@ -79,7 +79,7 @@ def _twin(lines: Lines, place: Place | None) -> Proposal:
     elif isinstance(node, ast.Call):
         edits = _without_write(source, node, ops[0])
         description = f"Compute `{called_name(node)}` out of place."
-        statement, rebound = _chain_of(source, node)
+        statement, rebound = _chain_of(source, node, ops[0], target)
         edits += source.around(statement, f"{rebound} = ", "") if rebound else []
     else:
         raise CannotPatch("item assignment has no out-of-place form")
@@ -166,7 +166,9 @@ def _without_write(source: Source, call: ast.Call, op: OpRecord) -> list[Edit]:
     return [syntax.renamed(source, call, op.name.removesuffix("_"))]
 
 
-def _chain_of(source: Source, call: ast.Call) -> tuple[ast.AST, str | None]:
+def _chain_of(
+    source: Source, call: ast.Call, op: OpRecord, target: ast.expr
+) -> tuple[ast.AST, str | None]:
     """For a write in a statement such as `h.sqrt_().mul_(2)`: that statement, and the `h`.
 
     The name is None where the result of the chain is used.
@@ -180,12 +182,11 @@ def _chain_of(source: Source, call: ast.Call) -> tuple[ast.AST, str | None]:
     statement = source.parents[last]
     if not isinstance(statement, ast.Expr):
         return statement, None
-    first: ast.AST = call
-    while _is_inplace_method(first):
-        first = first.func.value  # type: ignore[attr-defined]
-    if first is call or getattr(first, "id", "") in ("torch", "F"):
-        first = call.args[0] if call.args else call
-    if not isinstance(first, ast.Name) or first.id in later:
+    first: ast.AST = target
+    while isinstance(first, ast.Call) and _is_inplace_method(first):
+        first = getattr(first.func, "value", first)
+    tensors = {v.name for v in op.variables if v.is_tensor and v.depth == 0} - later
+    if not isinstance(first, ast.Name) or first.id not in tensors:
         raise CannotPatch("the written tensor has no variable to take the result")
     return statement, first.id
 

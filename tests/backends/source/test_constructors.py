@@ -165,6 +165,15 @@ def test_an_option_gets_another_default_and_stays_alive(tmp_path):
     assert patched(path) == before.replace("inplace=True", "inplace=False")
 
 
+def test_dropout_keeps_its_kernel_off_the_cpu(tmp_path):
+    path = tmp_path / "model.py"
+    write_model(
+        path, "", "self.net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Dropout(0.5, True))"
+    )
+    patch = analyze(load(path).to("meta")).source_patch
+    assert not patch.changes and "other random numbers" in str(patch)
+
+
 def test_a_hazard_names_its_layer_and_the_line_that_made_it(tmp_path):
     path = tmp_path / "model.py"
     lines = write_model(path, *WAYS["append"]).splitlines()

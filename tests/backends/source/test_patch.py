@@ -219,6 +219,7 @@ BODY = H + "é = 'ñ'; h += x  # größe\ng = h.exp()\ng[0] = 0\nreturn g"
 FIXED = BODY.replace("h += x", "h = h + x").replace("g[0] = 0", "g = g.clone()\ng[0] = 0")
 FORMS = {
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "carriage returns": lambda text: text.replace("\n", "\r").encode(),
     "tabs": lambda text: text.replace("    ", "\t").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "latin-1": lambda text: f"# coding: latin-1\n{text}".encode("latin-1"),

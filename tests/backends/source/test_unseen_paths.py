@@ -17,6 +17,7 @@ from fx_inplace_fix.backends.source.files import write_changes
 HEAD = """\
 import numpy as np
 import torch
+import torch as th
 import torch.nn.functional as F
 from torch import nn
 
@@ -287,6 +288,30 @@ CALLERS = {
         def probe(x):
             return Model().both(x)
     """,
+    "layer of a class": """
+        class Model(Base):
+            act = nn.ReLU(inplace=True)
+
+            def forward(self, x):
+                return self.act(self.a(x).tanh())
+
+        def probe(x):
+            Model.act(x)
+    """,
+    "container that is filled later": """
+        class Model(Base):
+            def __init__(self):
+                super().__init__()
+                self.net = nn.Sequential()
+                for index in range(2):
+                    self.net.add_module(str(index), nn.Linear(4, 4))
+                self.net.append(nn.Tanh())
+
+            def forward(self, x, flag=False):
+                h = self.net(x)
+                h += x
+                return h
+    """,
     "layer that is an identity in another setup": """
         class Model(Base):
             def __init__(self, plain=False):
@@ -398,6 +423,7 @@ PLAIN = {
         "losses = {'a': self.a(x).tanh()}\nlosses['a'] *= 2\nreturn losses",
         "losses['a'] = losses['a'] * 2",
     ),
+    "a legacy constructor": (H + "h += torch.Tensor([1.0]) if flag else x\nreturn h", "h = h + ("),
     "a norm": ("h = self.a(x)\nh /= h.norm(dim=-1, keepdim=True)\nreturn h", "h = h / h.norm("),
     "a mask after softmax": (
         "p = self.a(x).softmax(-1)\np.masked_fill_(x > 0, 0)\nreturn p",
@@ -406,6 +432,10 @@ PLAIN = {
     "a chain": (
         "h = self.a(x).abs()\nh.sqrt_().mul_(2).tanh_()\nreturn h",
         "h = h.sqrt_().mul(2).tanh_()",
+    ),
+    "torch under another name": (
+        "h = self.a(x).exp()\nth.relu_(h)\nreturn h",
+        "h = th.relu(h)",
     ),
     "a slice": (H + "h[:, :2] *= 2\nreturn h", "h = h.clone()\n        h[:, :2] *= 2"),
     "writes in a loop": (

@@ -249,6 +249,9 @@ class _Search:
             case ast.Name(id="self") if cls:
                 self.uses.homes.add((cls.name, ""))
                 self._return(source, cls, depth)
+            case ast.Name(id=name) if cls and source.parents[source.parents[target]] is cls:
+                self.uses.homes.add((cls.name, name))
+                self._follow_all(_attribute_uses(self.project, source, cls, name), depth)
             case ast.Name(id=name):
                 self._follow_all(_variable_uses(self.project, source, target, name), depth)
             case ast.Attribute(attr=name):

@@ -27,9 +27,8 @@ from .tokens import (
 )
 from .trees import Scope, called_name, defaults_of, is_self, names_in, root_of
 
-_METADATA = frozenset(
-    ["shape", "size", "dim", "ndim", "numel", "dtype", "device", "item", "len", "int", "range"]
-)
+_METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device", "item"})
+_GIVE_NUMBERS = frozenset({"len", "int", "float", "range"})
 _COLLECTIONS = frozenset({"list", "tuple", "dict", "set", "deque", "OrderedDict", "defaultdict"})
 _COMPREHENSIONS = ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
 
@@ -192,7 +191,7 @@ class Expressions:
             return values[receiver]
         if name in _COLLECTIONS:
             return self._container(node, map(items_of, arguments))
-        if name in _METADATA:
+        if name in (_GIVE_NUMBERS if receiver is function else _METADATA) and not is_self(receiver):
             return frozenset([Mark.NUMBER])
         effect = self.effect_of(node)
         self.escape(union(values[part] for part in effect.keeps))

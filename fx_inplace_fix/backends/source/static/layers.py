@@ -52,7 +52,8 @@ def may_pass_on(constructor: ast.Call) -> bool | None:
 
 def inplace_flag(call: ast.Call, callee: object) -> ast.expr | None:
     """The expression that `call` gives for `inplace`, unless it is plainly false."""
-    is_known = inspect.isclass(callee) or inspect.isfunction(callee)
+    is_layer = inspect.isclass(callee) and issubclass(callee, nn.Module)
+    is_known = is_layer or inspect.isfunction(callee)  # Built-in ones have no signature.
     names = signature_of(callee).parameters if is_known else {}  # type: ignore[arg-type]
     given = dict(zip(names, call.args)) | {k.arg: k.value for k in call.keywords if k.arg}
     flag = given.get("inplace")

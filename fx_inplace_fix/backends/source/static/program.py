@@ -17,7 +17,7 @@ from . import sharing
 from .callers import Call, Callers
 from .layers import Returns, inplace_flag, may_pass_on, returned_by_op, writes_in_place
 from .project import Function, Node, Project
-from .sequences import is_shielded
+from .sequences import always_added, is_shielded
 from .tokens import Argument, CallEffect, Mark, Move, Sharing, Tokens, containers_in
 from .trees import (
     Scope,
@@ -249,9 +249,8 @@ class Program:
             )
         if called_name(made) != "Sequential":
             return may_pass_on(made)
-        if not made.args and not isinstance(source.parents[made], ast.Assign | ast.IfExp):
-            return True
-        parts = [self._passes_on(source, part) for part in made.args]
+        layers = [*made.args, *always_added(source, made)]
+        parts = [self._passes_on(source, part) for part in layers]
         if False in parts:
             return False
         return None if None in parts else True

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 
 from ..source import Source
 from .callers import ADDERS
@@ -46,6 +47,22 @@ def neighbours(source: Source, layer: ast.expr, before: bool) -> Iterator[tuple[
             is_adjacent = False
         else:
             yield _constructor_of(source, other), is_adjacent
+
+
+def always_added(source: Source, container: ast.expr) -> list[ast.expr]:
+    """The layers that statements outside any `if` add to `net`, after `net = container`."""
+    start = source.parents[container]
+    if not isinstance(start, ast.Assign):
+        return []
+    name, added = ast.unparse(start.targets[0]), []
+    for statement in ast.walk(source.parents[start]):
+        addition = _addition(statement) if isinstance(statement, ast.Expr) else None
+        around = takewhile(
+            lambda node: node is not source.parents[start], source.ancestors(statement)
+        )
+        if addition and addition[0] == name and not any(isinstance(n, ast.If) for n in around):
+            added += addition[1]
+    return added
 
 
 def _as_item(source: Source, layer: ast.expr) -> ast.expr:
