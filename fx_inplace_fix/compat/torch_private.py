@@ -163,6 +163,11 @@ def is_checkpoint_first_pass(pack: Callable[..., Any]) -> bool:
     return getattr(pack, "__qualname__", "").startswith("_checkpoint_hook.")
 
 
+def hide_from_checkpoints(pack: Callable[..., Any], users_hooks: object) -> None:
+    """A selective checkpoint looks past such a hook for the user's, and 2.16 refuses any other."""
+    vars(pack).update(_checkpoint_internal=True, _user_hooks=users_hooks)
+
+
 def is_checkpoint_recomputation(pack: Callable[..., Any]) -> bool:
     return getattr(pack, "__qualname__", "").startswith("_recomputation_hook.")
 

@@ -65,6 +65,7 @@ class SavedTensorHooks:
         """Only the innermost hooks run, so ours must call the user's, or would switch them off."""
         pack, unpack = self._own() if foreign is None else self._around(foreign)
         private.never_compile(pack, unpack)
+        private.hide_from_checkpoints(pack, foreign)
         vars(pack).update(foreign=foreign, maker=self)
         _packs_in_use.add(pack)
         return pack, unpack
