@@ -16,6 +16,7 @@ from torch import nn
 
 from ...capture.models import as_module, forward_of
 from ...capture.symbolic.signature import Call
+from ...compat.signatures import signature_of
 from ...errors import UsageError
 from ...examine.trial import examples_of
 from ...wrappers.module import original_of
@@ -141,7 +142,7 @@ def _called(factory: Callable[..., object], name: str, call: Call) -> object:
 def _takes(function: Callable[..., object], call: Call) -> bool:
     """A function that still lacks arguments is the model itself, as a loss is."""
     try:
-        inspect.signature(function).bind(*call.args, **call.kwargs)
+        signature_of(function).bind(*call.args, **call.kwargs)
     except (TypeError, ValueError):
         return False
     return not isinstance(getattr(function, "__self__", None), nn.Module)
@@ -156,7 +157,7 @@ def _builds_a_model(function: Callable[..., object], call: Call) -> bool:
     if isinstance(getattr(function, "__self__", None), nn.Module):
         return False
     with suppress(Exception, SystemExit):
-        bound = inspect.signature(function).bind_partial(*call.args, **call.kwargs)
+        bound = signature_of(function).bind_partial(*call.args, **call.kwargs)
         bound.apply_defaults()
         for name in bound.signature.parameters:
             bound.arguments.setdefault(name, 2)
@@ -170,7 +171,7 @@ def _number_parameters(forward: Callable[..., object]) -> set[int | str]:
     """The names and positions of the parameters whose annotation or default is a Python number."""
     numbers: set[int | str] = set()
     with suppress(TypeError, ValueError, NameError):
-        for position, parameter in enumerate(inspect.signature(forward).parameters.values()):
+        for position, parameter in enumerate(signature_of(forward).parameters.values()):
             annotation = getattr(parameter.annotation, "__name__", str(parameter.annotation))
             declared = annotation.removesuffix(" | None") in ("int", "float", "bool")
             if declared or isinstance(parameter.default, int | float):
