@@ -1,7 +1,7 @@
 """Tells the findings that are certain from those that rest on a guess about the inputs.
 
 A trace without examples assumes the worst, so that its graph is right for any call. A finding is
-only possible if it needs one of these assumptions:
+only possible if it needs one of these guesses:
 
 1. An argument requires grad: `y = x.exp(); y += 1` is harmless if `x` is plain data.
 2. An op that may copy gives a view: `reshape`, `contiguous`, `to`, or indexing with a tensor.

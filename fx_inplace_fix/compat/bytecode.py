@@ -52,7 +52,7 @@ _LOADS_VARIABLE = (*_LOADS_LOCAL, "LOAD_NAME", "LOAD_GLOBAL")
 _HANDS_ON = "LOAD_ATTR", "LOAD_METHOD", "BINARY_SUBSCR", "BINARY_SLICE"
 
 
-class Step(NamedTuple):
+class Operation(NamedTuple):
     """One instruction, in a form that is the same on all supported Pythons."""
 
     name: str
@@ -77,28 +77,28 @@ class Step(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def steps_of(code: CodeType) -> list[Step]:
+def steps_of(code: CodeType) -> list[Operation]:
     return list(_decode(code))
 
 
-def _decode(code: CodeType) -> Iterator[Step]:
+def _decode(code: CodeType) -> Iterator[Operation]:
     for raw in dis.get_instructions(code):
         is_branch = raw.is_jump_target or raw.opcode in dis.hasjrel
         if raw.opname in _JOINED:
             for name, variable in zip(_JOINED[raw.opname], raw.argval):
                 effect = 1 if name == "LOAD_FAST" else -1
-                yield Step(name, variable, raw.offset, effect, False, is_branch, raw)
+                yield Operation(name, variable, raw.offset, effect, False, is_branch, raw)
         elif raw.opname != "EXTENDED_ARG":
             effect, takes_name = dis.stack_effect(raw.opcode, raw.arg), raw.opcode in dis.hasname
-            yield Step(raw.opname, raw.argval, raw.offset, effect, takes_name, is_branch, raw)
+            yield Operation(raw.opname, raw.argval, raw.offset, effect, takes_name, is_branch, raw)
 
 
-def _position_of(steps: list[Step], offset: int) -> int:
+def _position_of(steps: list[Operation], offset: int) -> int:
     """A frame that waits for a call may point into the cache entries after the instruction."""
     return bisect_right(steps, offset, key=lambda step: step.offset) - 1
 
 
-def running_step(frame: FrameType) -> Step:
+def running_step(frame: FrameType) -> Operation:
     steps = steps_of(frame.f_code)
     return steps[_position_of(steps, frame.f_lasti)]
 
@@ -135,7 +135,7 @@ def arguments_of_call(frame: FrameType) -> list[object]:
     return arguments
 
 
-def _read(frame: FrameType, expression: list[Step]) -> object:
+def _read(frame: FrameType, expression: list[Operation]) -> object:
     first, *rest = expression
     value: object = UNREADABLE
     if first.name in ("LOAD_CONST", "LOAD_SMALL_INT"):
@@ -175,12 +175,12 @@ def waiting_variables(code: CodeType, offset: int) -> set[str]:
     return waiting
 
 
-def _uses_up(step: Step, load: Step) -> bool:
+def _uses_up(step: Operation, load: Operation) -> bool:
     hands_on = step.name in _HANDS_ON or step.raw.argrepr == "[]"
     return not hands_on and step.raw.positions != load.raw.positions and _encloses(step, load)
 
 
-def _encloses(outer: Step, inner: Step) -> bool:
+def _encloses(outer: Operation, inner: Operation) -> bool:
     """Whether the source of `outer` contains the source of `inner`."""
     a, b = outer.raw.positions, inner.raw.positions
     if a is None or b is None or None in a or None in b:

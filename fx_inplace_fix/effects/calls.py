@@ -63,7 +63,7 @@ def is_attribute(function: Callable[..., Any]) -> bool:
     return getattr(function, "__name__", None) == "__get__"
 
 
-def is_method(callee: Any) -> bool:
+def is_method(callee: Op) -> bool:
     """Whether it is a method of `Tensor`. Indexing and attributes do not count."""
     if isinstance(callee, nn.Module) or is_attribute(callee):
         return False
@@ -105,7 +105,7 @@ def _parameters(function: Callable[..., Any]) -> tuple[list[str], dict[str, Any]
     return names, {p.name: p.default for p in parameters if p.default is not p.empty}
 
 
-def slots_of(callee: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def slots_of(callee: Op, args: Args, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments by parameter name where Python knows the names, else by position."""
     if isinstance(callee, nn.Module):
         callee, args = type(callee).forward, (None, *args)
@@ -170,7 +170,7 @@ def state_of(layer: nn.Module) -> dict[str, Tensor]:
     return {f".{name}": tensor for name, tensor in named}
 
 
-def key_of(callee: Any, slots: Mapping[str, Any]) -> str:
+def key_of(callee: Op, slots: Mapping[str, Any]) -> str:
     """The call's row in the table of effects, such as `nn.Dropout inplace training`."""
     if isinstance(callee, nn.Module):
         name, slots = f"nn.{type(callee).__name__}", {**vars(callee), **slots}

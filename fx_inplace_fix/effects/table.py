@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from .calls import form_of, key_of, name_of
+from .calls import Op, form_of, key_of, name_of
 from .devices import on_any_device
 from .facts import RESULT, Effects
 
@@ -49,12 +49,12 @@ def _corrected(key: str) -> Effects | None:
     return effects and on_any_device(key.partition(" ")[0], effects)
 
 
-def count_varies(callee: Any) -> bool:
+def count_varies(callee: Op) -> bool:
     """Whether a call gives as many new tensors as a size or an option says, whatever its row."""
     return not isinstance(callee, nn.Module) and name_of(callee) in _COUNT_VARIES
 
 
-def look_up(callee: Any, slots: Mapping[str, Any], operands: frozenset[str]) -> Effects | None:
+def look_up(callee: Op, slots: Mapping[str, Any], operands: frozenset[str]) -> Effects | None:
     """The effects of a call with tensors in the slots `operands`, or None if it is unknown."""
     key = key_of(callee, slots)
     effects = _corrected(key) or _corrected(key + form_of(slots))

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.torch_private import dispatch_modes_off, torch_function_off
-from .calls import map_leaves, out_of_place
+from .calls import Args, Op, map_leaves, out_of_place
 from .facts import Effects
 
 
@@ -45,7 +45,7 @@ def gives_same_values(effects: Effects | None, on_cpu: bool) -> bool:
     return on_cpu or "random" not in effects.traits
 
 
-def keeps_layout(callee: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> bool:
+def keeps_layout(callee: Op, args: Args, kwargs: Mapping[str, Any]) -> bool:
     """Whether the twin gives the dtype and order of dimensions that the written tensor has.
 
     `args` and `kwargs` hold a `Layout` for each tensor. `half += float` stays half, for one, and

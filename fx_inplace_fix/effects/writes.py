@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..compat.torch_private import OPERATORS, schemas_of
 from . import table
-from .calls import NATIVE_NORMS, key_of, name_of, short_name, slots_of, tensors_in
+from .calls import NATIVE_NORMS, Args, key_of, name_of, short_name, slots_of, tensors_in
 
 Finder = Callable[[tuple[Any, ...], Mapping[str, Any]], list[Tensor]]
 
@@ -31,17 +31,13 @@ COLLECTIVES = {
 _NOT_WRITES = {"requires_grad_", "detach_", "share_memory_", "rename_"}
 
 
-def written_by(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> list[Tensor]:
+def written_by(function: Callable[..., Any], args: Args, kwargs: Mapping[str, Any]) -> list[Tensor]:
     finder = finder_for(function)
     written = finder(args, kwargs) if finder else []
     return written if kwargs.get("out") is None else [*written, *tensors_in(kwargs["out"])]
 
 
-def is_recorded(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> bool:
+def is_recorded(function: Callable[..., Any], args: Args, kwargs: Mapping[str, Any]) -> bool:
     """Whether autograd records a call's writes. Some functions write under their own `no_grad`."""
     return (
         torch.is_grad_enabled()
@@ -83,9 +79,7 @@ def finder_for(function: Callable[..., Any]) -> Finder | None:
     return None
 
 
-def unread_by(
-    function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> list[Tensor]:
+def unread_by(function: Callable[..., Any], args: Args, kwargs: Mapping[str, Any]) -> list[Tensor]:
     """The running statistics that a call updates. It saves them, but backward never reads them."""
     function = _public_form(function)
     if isinstance(function, OPERATORS) and "batch_norm" in str(function):
@@ -109,7 +103,7 @@ def _measured_writers(fact: str = "writes") -> frozenset[str]:
 
 def _by_table(
     function: Callable[..., Any],
-    args: tuple[Any, ...],
+    args: Args,
     kwargs: Mapping[str, Any],
     fact: str = "writes",
 ) -> list[Tensor]:
@@ -119,7 +113,7 @@ def _by_table(
 
 
 def _in_slot(
-    function: Callable[..., Any], slot: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    function: Callable[..., Any], slot: str, args: Args, kwargs: Mapping[str, Any]
 ) -> list[Tensor]:
     return [*tensors_in(slots_of(function, args, kwargs).get(slot, args[:1]))]
 
@@ -132,7 +126,7 @@ def _by_schema(operator: Any) -> Finder | None:
         if argument.alias_info is not None and argument.alias_info.is_write
     }
 
-    def find(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    def find(args: Args, kwargs: Mapping[str, Any]) -> list[Tensor]:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         return [*tensors_in([given.get(position, given.get(name)) for position, name in mutable])]
 

@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage, fx
 
 from ...compat.dynamo import example_of, set_example
 from ...effects import table
-from ...effects.calls import slots_of, tensors_in
+from ...effects.calls import Op, slots_of, tensors_in
 from ...effects.facts import RESULT
 from ...effects.tensors import storages_of
 from ...effects.writes import unread_by, written_by
@@ -157,7 +157,7 @@ class _Repair:
             written_back = self._add(Tensor.copy_, target, node)
         node.replace_all_uses_with(written_back, lambda user: user is not written_back)
 
-    def _add(self, function: Any, source: fx.Node, *others: fx.Node) -> fx.Node:
+    def _add(self, function: Op, source: fx.Node, *others: fx.Node) -> fx.Node:
         self.has_changed = True
         if function is Tensor.copy_:
             node = self.graph.call_method("copy_", (source, *others))

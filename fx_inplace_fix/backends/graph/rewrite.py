@@ -10,7 +10,7 @@ from torch import fx, nn
 from ...capture.symbolic.proxies import add_extra
 from ...capture.symbolic.recorder import add_call
 from ...capture.symbolic.result import SymbolicTrace
-from ...effects.calls import out_of_place
+from ...effects.calls import Args, Kwargs, Op, out_of_place
 from ...ir.plan import (
     DIM_POSITION,
     ComputeThenCopy,
@@ -88,13 +88,13 @@ class _Rewriter:
 
         return fx.map_arg(node.args, current), dict(fx.map_arg(node.kwargs, current))
 
-    def _emit(self, node: fx.Node, args: Any, kwargs: Any, name: str) -> fx.Node:
+    def _emit(self, node: fx.Node, args: Args, kwargs: Kwargs, name: str) -> fx.Node:
         return self.graph.create_node(node.op, node.target, args, kwargs, name)
 
-    def _helper(self, function: Any, args: tuple[Any, ...], name: str) -> fx.Node:
+    def _helper(self, function: Op, args: Args, name: str) -> fx.Node:
         return self.graph.create_node("call_function", function, args, name=name)
 
-    def _copy(self, node: fx.Node, function: Any) -> fx.Node:
+    def _copy(self, node: fx.Node, function: Op) -> fx.Node:
         return self._helper(function, (node,), f"{node.name.rstrip('_')}_copy")
 
     def _repair(self, op: OpRecord) -> fx.Node:
@@ -143,7 +143,7 @@ class _Rewriter:
         # A Function with several outputs hands back the written tensor among them.
         return self._helper(ops.swapped, (result, copy, written_back), f"{inner_name}s")
 
-    def _twin(self, op: OpRecord, args: Any, kwargs: Any, name: str) -> fx.Node:
+    def _twin(self, op: OpRecord, args: Args, kwargs: Kwargs, name: str) -> fx.Node:
         if isinstance(op.callee, nn.Module):
             twin, key = (
                 ops.OutOfPlaceLayer(op.callee, op.hooked),

@@ -14,7 +14,7 @@ from ...effects.writes import MAKES_LEAF
 from ...ir.site import place_of
 from ...ir.trace import Alias, OpRecord, Origin, Passage, Site, Trace, Value, Variable
 from .entries import Call, Entered, Form, Left, Result, Seen, Write
-from .steps import Step
+from .steps import TrainingStep
 
 # What these return sees later writes to the tensor.
 _LENDS_MEMORY = frozenset({"numpy", "__array__", "__dlpack__", "untyped_storage", "storage"})
@@ -31,7 +31,7 @@ class RecordedTrace(Trace):
         return self.calls[saver].read_at >= self.calls[writer].time
 
 
-def build_trace(steps: Sequence[Step]) -> RecordedTrace:
+def build_trace(steps: Sequence[TrainingStep]) -> RecordedTrace:
     """One trace for `steps`, which follow each other without a gap."""
     models = list({key: model for step in steps for key, model in step.models.items()}.values())
     builder = _Builder(RecordedTrace([], [], [], models, shape_specialized=True))
@@ -183,7 +183,7 @@ class _Builder:
         if call.form is Form.FUNCTION:
             return False
         slots = calls.slots_of(call.callee, call.args, call.kwargs)
-        if call.form is Form.LAYER:  # The outline has the mode of the first call. Dropout writes.
+        if call.form is Form.LAYER:  # The copy has the mode of the first call. Dropout writes.
             slots["training"] = True
         if not twins.gives_same_values(table.row(calls.key_of(call.callee, slots)), write.on_cpu):
             return False

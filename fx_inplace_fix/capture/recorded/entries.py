@@ -5,11 +5,12 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from ...effects.calls import Args, Kwargs, Op
 from ...effects.twins import Layout
 from ...ir.site import Instruction, Spot
 from ...ir.trace import Alias
@@ -69,8 +70,8 @@ class Call:
 
     form: Form
     callee: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: Args
+    kwargs: Kwargs
     operands: list[Seen]
     differentiable: list[Seen]
     spot: Spot
@@ -108,7 +109,7 @@ class Entered(NamedTuple):
     """A module that is no single op begins."""
 
     layer: nn.Module | None
-    """Its weightless outline, if it is a stock layer with forward hooks."""
+    """Its weightless copy, if it is a stock layer with forward hooks."""
     path: str
     inputs: list[Seen | None]
     spot: Spot

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...compat.torch_private import version_of
+from ...effects.calls import Op
 from ...ir.hazard import Cause
 from ...ir.site import Instruction, Spot, call_model, is_model_code
 from .entries import Call
@@ -40,7 +41,7 @@ class ModuleCall(NamedTuple):
 class Write:
     """One op's write to one tensor."""
 
-    function: Any
+    function: Op | str
     spot: Spot
     stack: Stack
     """Empty if the write reached no saved tensor."""
@@ -58,7 +59,7 @@ class Save:
     tensor: Tensor | None
     """The tensor itself, and never a copy. None while the user's own hooks have it."""
     version: int
-    function: Any
+    function: Op | str | None
     spot: Spot
     stack: Stack
     """Where the outermost module was called, or else the op."""

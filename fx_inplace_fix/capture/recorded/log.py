@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ...compat import torch_private as private
 from ...compat.torch_private import torch_function_off
 from ...compat.tracing import any_autocast
-from ...effects.calls import short_name, tensors_in
+from ...effects.calls import Args, Kwargs, Op, short_name, tensors_in
 from ...effects.questions import QUESTIONS
 from ...effects.twins import Layout
 from ...effects.writes import SPLITS, unread_by, written_by
@@ -23,7 +23,7 @@ from ...ir.site import Spot, path_in_torch, spot
 from ...ir.trace import Alias
 from ..models import runs_stock_forward
 from .entries import Call, Entered, Entry, Form, Left, MemoryId, Result, Seen, Write
-from .outlines import Outline, Outlines, own_tensors
+from .module_copies import ModuleCopies, ModuleCopy, own_tensors
 from .stacks import Stack, Stacks
 from .steps import LONGEST_STEP, Steps
 from .tensors import KnownTensors, memory_of
@@ -42,7 +42,7 @@ class _Thread(threading.local):
 
     call: Call | None = None
     """The op, layer or Function that is running. What runs inside it is a part of it."""
-    module: Outline | None = None
+    module: ModuleCopy | None = None
     above: tuple[FrameType, Stack] | None = None
     """The frame that logs the innermost running module, and the stack from there on."""
     arguments: Sequence[MemoryId] = ()
@@ -57,7 +57,7 @@ class RunLog:
     """
 
     def __init__(self, on_error: Callable[[Exception], object]) -> None:
-        self.steps, self._outlines = Steps(), Outlines()
+        self.steps, self._module_copies = Steps(), ModuleCopies()
         self.is_on = True
         self.has_failed = False
         """Whether a call has raised since the last backward pass, and may have ended the run."""
@@ -68,9 +68,9 @@ class RunLog:
         self._layers_met: set[object] = set()
         self._thread = _Thread()
         self._time = 0
-        self._last_module: Outline | None = None
+        self._last_module: ModuleCopy | None = None
 
-    def op(self, run: Run, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def op(self, run: Run, function: Op, args: Args, kwargs: Kwargs) -> Any:
         if not self.is_on or _is_ignored(function):
             return run(function, args, kwargs)
         if self._thread.call is not None:
@@ -79,27 +79,27 @@ class RunLog:
         call = self._safely(self._begin_op, function, args, kwargs)
         return self._run(call, run, function, args, kwargs)
 
-    def function(self, run: Run, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def function(self, run: Run, function: Op, args: Args, kwargs: Kwargs) -> Any:
         """Logs `function.apply(*args)`."""
         if not self.is_on or self._thread.call is not None:
             return run(function, args, kwargs)
         call = self._safely(self._begin, Form.FUNCTION, function, args, kwargs)
         return self._run(call, run, function, args, kwargs)
 
-    def module(self, run: Run, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def module(self, run: Run, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         thread = self._thread
-        outline = self._safely(self._outline, module) if thread.call is None else None
-        if outline is None:
+        copied = self._safely(self._copy_of, module) if thread.call is None else None
+        if copied is None:
             return run(module, args, kwargs)
         outer, output = (thread.module, thread.arguments, thread.above), None
         try:
-            thread.module = self._last_module = outline
-            self.steps.current.models[id(outline.model)] = outline.model
-            if outline.is_layer and not _has_hooks(module, private.FORWARD_HOOKS):
-                call = self._safely(self._begin_layer, module, outline, args, kwargs)
+            thread.module = self._last_module = copied
+            self.steps.current.models[id(copied.model)] = copied.model
+            if copied.is_layer and not _has_hooks(module, private.FORWARD_HOOKS):
+                call = self._safely(self._begin_layer, module, copied, args, kwargs)
                 return self._run(call, run, module, args, kwargs)
             thread.above = sys._getframe(), self._stacks.take(sys._getframe(1), thread.above)
-            self._safely(self._enter, module, outline, args, kwargs, outer[0] is None)
+            self._safely(self._enter, module, copied, args, kwargs, outer[0] is None)
             try:
                 output = run(module, args, kwargs)
                 return output
@@ -141,7 +141,7 @@ class RunLog:
             self._on_error(error)
             return None
 
-    def _run(self, call: Call | None, run: Run, callee: Any, args: Any, kwargs: Any) -> Any:
+    def _run(self, call: Call | None, run: Run, callee: Op, args: Args, kwargs: Kwargs) -> Any:
         if call is None:
             return run(callee, args, kwargs)
         try:
@@ -162,7 +162,7 @@ class RunLog:
             self.end_backward()
 
     def _begin(
-        self, form: Form, callee: Any, args: Any, kwargs: Any, stack: Stack | None = None
+        self, form: Form, callee: Op | str, args: Args, kwargs: Kwargs, stack: Stack | None = None
     ) -> Call | None:
         grad_enabled = torch.is_grad_enabled()
         if not grad_enabled and private.backward_id() != -1:  # It computes a gradient.
@@ -194,7 +194,7 @@ class RunLog:
         self._add(call)
         return call
 
-    def _begin_op(self, function: Any, args: Any, kwargs: Any) -> Call | None:
+    def _begin_op(self, function: Op, args: Args, kwargs: Kwargs) -> Call | None:
         stack = self._stacks.take(sys._getframe(3), self._thread.above)
         at = stack.spot
         if at[2] is not None and _is_optimizers(at[2][0].co_filename):
@@ -207,12 +207,12 @@ class RunLog:
         return call
 
     def _begin_layer(
-        self, layer: nn.Module, outline: Outline, args: Any, kwargs: Any
+        self, layer: nn.Module, copied: ModuleCopy, args: Args, kwargs: Kwargs
     ) -> Call | None:
-        call = self._begin(Form.LAYER, outline.copy, args, kwargs)
+        call = self._begin(Form.LAYER, copied.copy, args, kwargs)
         if call is not None:
             call.state = []
-            for name, tensor in own_tensors(layer, outline.path):
+            for name, tensor in own_tensors(layer, copied.path):
                 seen = self._tensors[tensor]
                 seen.name = name
                 call.state.append(seen)
@@ -221,7 +221,7 @@ class RunLog:
             call.hooked = bool(call.differentiable) and _has_hooks(layer, private.BACKWARD_HOOKS)
         return call
 
-    def _inner_op(self, function: Any, args: Any, kwargs: Any) -> None:
+    def _inner_op(self, function: Op, args: Args, kwargs: Kwargs) -> None:
         call, targets = self._thread.call, written_by(function, args, kwargs)
         if call is not None and targets:
             self._write(call, targets, unread_by(function, args, kwargs), spot())
@@ -257,8 +257,8 @@ class RunLog:
     def _find_holders(self, call: Call, write: Write, target: Tensor, seen: Seen) -> None:
         thread = self._thread
         # A hook may have kept the tensor even if the loop or another thread now writes to it.
-        outline = thread.module or self._last_module
-        model = None if outline is None else outline.root()
+        copied = thread.module or self._last_module
+        model = None if copied is None else copied.root()
         write.holders, is_new = self._holders.find(target, seen, call.stack, model)
         if any(seen.memory is memory for memory in thread.arguments):
             write.holders.append(unknown_holder(seen, "the model's caller"))
@@ -287,25 +287,25 @@ class RunLog:
             call.saves.append((memory_of(tensor), self._tensors.get(tensor)))
         return call
 
-    def _outline(self, module: nn.Module) -> Outline:
-        outline = self._outlines.known(module)
-        if outline is None:
-            outline = self._outlines.add(module, self._stacks.frames())
-            for name, tensor in own_tensors(outline.root() or module, ""):
+    def _copy_of(self, module: nn.Module) -> ModuleCopy:
+        copied = self._module_copies.known(module)
+        if copied is None:
+            copied = self._module_copies.add(module, self._stacks.frames())
+            for name, tensor in own_tensors(copied.root() or module, ""):
                 self._tensors[tensor].name = name
-        return outline
+        return copied
 
     def _enter(
-        self, module: nn.Module, outline: Outline, args: Any, kwargs: Any, is_outermost: bool
+        self, module: nn.Module, copied: ModuleCopy, args: Args, kwargs: Kwargs, is_outermost: bool
     ) -> None:
         inputs = [self._tensors[a] if isinstance(a, Tensor) else None for a in args]
-        if is_outermost and not outline.is_layer:
+        if is_outermost and not copied.is_layer:
             self._thread.arguments = [memory_of(t) for t in tensors_in((args, kwargs))]
         is_opaque = runs_stock_forward(module) or _has_hooks(module, private.BACKWARD_HOOKS)
         at = spot() if is_opaque else (None, None, None)
         has_hooks = _has_hooks(module, private.FORWARD_HOOKS)
-        layer = outline.copy if outline.is_layer else None
-        self._add(Entered(layer, outline.path, inputs, at, is_outermost, is_opaque, has_hooks))
+        layer = copied.copy if copied.is_layer else None
+        self._add(Entered(layer, copied.path, inputs, at, is_outermost, is_opaque, has_hooks))
 
     def _leave(self, output: object) -> None:
         fields = None if isinstance(output, Tensor) else getattr(output, "__dict__", None)
@@ -314,7 +314,7 @@ class RunLog:
 
 
 @cache
-def _is_ignored(function: Any) -> bool:
+def _is_ignored(function: Op) -> bool:
     """A backward pass is logged when the engine starts, and its ops are not a part of it."""
     return function in _BACKWARD or short_name(function) in _NOT_OPS
 
@@ -328,7 +328,7 @@ def _has_hooks(module: nn.Module, tables: Sequence[str]) -> bool:
     return any(map(vars(module).get, tables)) or any(private.GLOBAL_HOOKS)
 
 
-def _is_among(tensor: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _is_among(tensor: Tensor, args: Args, kwargs: Kwargs) -> bool:
     for argument in args:
         if argument is tensor:
             return True

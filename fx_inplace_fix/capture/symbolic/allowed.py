@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import types
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,7 +99,7 @@ _LIBRARY = Path(__file__).parents[2]
 _TRACER_FOLDERS = tuple(str(_LIBRARY / name) for name in ("capture", "compat", "effects", "ir"))
 
 
-def is_pure_builtin(function: Any) -> bool:
+def is_pure_builtin(function: types.BuiltinFunctionType) -> bool:
     """Whether a function written in C may run. What it does to containers is checked apart."""
     name, owner = function.__name__, function.__self__
     if name in _UNSEEN_BY_MODES or name in _IDENTITY_TESTS:

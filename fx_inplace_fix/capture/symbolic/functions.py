@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ...effects.calls import apply_of, tensors_in
+from ...effects.calls import Args, apply_of, tensors_in
 from ...ir.trace import Alias, OpRecord, Origin, Value
 from .outcome import result_name, written_in_place
 from .proxies import Example
@@ -40,7 +40,7 @@ class _Context:
         """Concerns backward alone."""
 
 
-def record_function(recorder: Recorder, function: Any, args: tuple[Any, ...]) -> Any:
+def record_function(recorder: Recorder, function: type[torch.autograd.Function], args: Args) -> Any:
     """Traces the Function's forward to learn its effects, and keeps only the call."""
     proxies = recorder.proxies
     with paused():
@@ -103,7 +103,7 @@ class _Summary:
         op.fixed = [v for v in used if v.op not in self.inner and v not in op.operands]
         op.operands += op.fixed
 
-    def proxies(self, output: Any, args: tuple[Any, ...]) -> Any:
+    def proxies(self, output: Any, args: Args) -> Any:
         whole = self.recorder.proxies.nodes[self.op]
         if not isinstance(output, tuple):
             return self._proxy(output, whole, (), args)
@@ -119,9 +119,7 @@ class _Summary:
             value = value.sources[0]
         return value
 
-    def _proxy(
-        self, item: Any, node: fx.Node, position: tuple[int, ...], args: tuple[Any, ...]
-    ) -> Any:
+    def _proxy(self, item: Any, node: fx.Node, position: tuple[int, ...], args: Args) -> Any:
         if item is None:
             return None
         if not isinstance(item, Tensor):

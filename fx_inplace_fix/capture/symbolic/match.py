@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from ...compat import patches
 from ...compat import torch_private as private
 from ...effects import calls
+from ...effects.calls import Args, Kwargs, Op
 from ...effects.questions import QUESTIONS
 from ...effects.writes import MAKES_LEAF
 from ...errors import report_internal_error
@@ -61,8 +62,8 @@ class _Node:
 
     kind: str
     target: Any
-    args: Any
-    kwargs: Any
+    args: Args
+    kwargs: Kwargs
     callee: Any = None
     """For an op, the function, the Function's class or the layer's path. Else None."""
     name: str = ""
@@ -144,7 +145,7 @@ class _Match(TorchFunctionMode):
         self.check(self._advance)
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Op, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if self.is_inside or not self.is_on or calls.short_name(function) in _NOT_OPS:
@@ -165,7 +166,7 @@ class _Match(TorchFunctionMode):
         self.check(self._take, result)
         return result
 
-    def on_function(self, proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def on_function(self, proceed: Any, function: Op, /, *args: Any, **kwargs: Any) -> Any:
         if self.is_inside or function.__name__ == "BackwardHookFunction":
             return proceed(*args, **kwargs)
         self.check(self._expect, function, function.__name__, args, kwargs)
@@ -222,7 +223,7 @@ class _Match(TorchFunctionMode):
         self._skip_unseen_functions(None)
         return True
 
-    def _skip_unseen_functions(self, callee: Any) -> None:
+    def _skip_unseen_functions(self, callee: Op | None) -> None:
         """An `apply` that was bound earlier is not intercepted."""
         while (
             isinstance(next_callee := self.nodes[self.position].callee, type)
@@ -230,7 +231,7 @@ class _Match(TorchFunctionMode):
         ):
             self._take(_Unseen())
 
-    def _expect(self, callee: Any, name: str, args: Any, kwargs: Any) -> None:
+    def _expect(self, callee: Op, name: str, args: Args, kwargs: Kwargs) -> None:
         self._skip_unseen_functions(callee)
         node = self.nodes[self.position]
         if node.kind == "output":

@@ -12,6 +12,7 @@ from torch.utils.hooks import BackwardHook
 
 from ...compat import torch_private as private
 from ...effects import calls
+from ...effects.calls import Args, Kwargs
 from ...ir.site import here
 from ...ir.trace import Alias, OpRecord, Passage, Value
 from ..models import is_stock_layer, runs_stock_forward
@@ -35,7 +36,7 @@ class Modules:
         self.known: dict[int, tuple[nn.Module, bool, bool]] = {}
         """It keeps each module alive, so that one made in forward never shares its id."""
 
-    def call(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def call(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         with paused():
             if id(module) not in self.known:
                 self.known[id(module)] = module, *self._admit(module)
@@ -83,7 +84,7 @@ class Modules:
             self.proxies.state_of(module, self.preconditions)
         return is_layer, hooked
 
-    def _note_passage(self, ops: list[OpRecord], args: Any, output: Any) -> None:
+    def _note_passage(self, ops: list[OpRecord], args: Args, output: Any) -> None:
         def value_of(item: Any) -> Value | None:
             return self.proxies[item].value if isinstance(item, Tensor) else None
 
@@ -91,7 +92,7 @@ class Modules:
         for op in ops:
             op.passage = passage if op.place == place else op.passage
 
-    def _call_layer(self, layer: nn.Module, args: Any, kwargs: Any, hooked: bool) -> Any:
+    def _call_layer(self, layer: nn.Module, args: Args, kwargs: Kwargs, hooked: bool) -> Any:
         result = self.recorder.record(layer, args, kwargs)
         op = self.recorder.ops[-1]
         op.hooked = hooked and op.grad_enabled and bool(op.differentiable)
@@ -107,7 +108,7 @@ class Modules:
         return result
 
     def _call_hooked(
-        self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any
+        self, module: nn.Module, forward: Callable[..., Any], args: Args, kwargs: Kwargs
     ) -> Any:
         with paused():
             path = self.proxies.path_of(module)

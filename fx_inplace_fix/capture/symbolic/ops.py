@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...compat import torch_private as private
 from ...effects import calls
+from ...effects.calls import Args, Kwargs, Op
 from ...effects.questions import QUESTIONS, SHAPE
 from ...effects.writes import MAKES_LEAF, is_collective
 from ...ir.trace import Origin
@@ -47,7 +48,7 @@ class Ops:
     def __init__(self, recorder: Recorder, preconditions: Preconditions) -> None:
         self.recorder, self.proxies, self.preconditions = recorder, recorder.proxies, preconditions
 
-    def call(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, function: Op, args: Args, kwargs: Kwargs) -> Any:
         name = calls.short_name(function)
         if name in QUESTIONS:
             return self._metadata(function, name, (*args, *kwargs.values()))
@@ -71,7 +72,7 @@ class Ops:
             value.leaf = value.tracked = True
         return result
 
-    def _metadata(self, function: Any, name: str, args: Any) -> Any:
+    def _metadata(self, function: Op, name: str, args: Args) -> Any:
         traced = self.proxies[args[0]]
         example = traced.example
         varies = example.dynamic and (name in SHAPE or name == "is_contiguous")
@@ -109,7 +110,7 @@ class Ops:
         return proxy
 
 
-def _is_operator(function: Any) -> bool:
+def _is_operator(function: Op) -> bool:
     name = calls.name_of(function)
     if name.startswith("ops."):  # A profiler's or a collective's op is called for its side effect.
         return not name.startswith(("ops.profiler", "ops.c10d", "ops._c10d"))

@@ -13,6 +13,7 @@ from torch import Tensor, fx, nn
 
 from ...compat.tracing import any_autocast
 from ...effects import calls, table, twins
+from ...effects.calls import Args, Kwargs, Op
 from ...effects.devices import on_any_device
 from ...effects.facts import Effects
 from ...effects.layers import stand_in
@@ -47,7 +48,7 @@ class Recorder:
         self.hides_singleton = False
         """Whether a symbol may stand for a bool or a dtype, which code compares with `is`."""
 
-    def record(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def record(self, callee: Op, args: Sequence[Any], kwargs: Kwargs) -> Any:
         if callee not in _INFER_DTYPE:  # Plain numbers are faster, and compile better.
             args, kwargs = calls.map_leaves(_plain_number, (tuple(args), kwargs))
         out = kwargs.get("out")
@@ -82,9 +83,7 @@ class Recorder:
             return outcome.into(out, result)
         return outcome.returned(result, [*calls.tensors_in([args, given])])
 
-    def add_op(
-        self, callee: Any, node: fx.Node, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> OpRecord:
+    def add_op(self, callee: Op, node: fx.Node, args: Sequence[Any], kwargs: Kwargs) -> OpRecord:
         """Starts the record of the call that `node` makes. The caller fills in its effects."""
         if len(self.ops) >= MAX_OPS:
             raise Untraceable(f"the graph would have over {MAX_OPS:,} ops")
@@ -121,7 +120,7 @@ class Recorder:
             found.append(Variable(holder.name, at, holder.depth, values, holder.is_tensor))
         return found
 
-    def symbol(self, function: Any, args: Sequence[Any], about: str) -> Symbol:
+    def symbol(self, function: Op, args: Sequence[Any], about: str) -> Symbol:
         """Records a call that gives a Python value."""
         self.has_symbols = True
         self.hides_singleton |= function in COMPARISONS
@@ -166,7 +165,7 @@ class Recorder:
             return self.graph.call_function(type(leaf), (leaf.item(),))
         raise Untraceable(f"forward passes a {type(leaf).__name__} to an op")
 
-    def _node(self, callee: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> fx.Node:
+    def _node(self, callee: Op, args: Sequence[Any], kwargs: Kwargs) -> fx.Node:
         args, kwargs = self.argument((tuple(args), kwargs))
         if isinstance(callee, nn.Module):
             return self.graph.create_node("call_module", self.proxies.path_of(callee), args, kwargs)
@@ -178,7 +177,12 @@ class Recorder:
         )
 
     def _effects(
-        self, callee: Any, args: Any, kwargs: Any, operands: Operands, known: Effects | None
+        self,
+        callee: Op,
+        args: Sequence[Any],
+        kwargs: Kwargs,
+        operands: Operands,
+        known: Effects | None,
     ) -> tuple[Any, Effects]:
         """The result, real or only its structure, and what the call does."""
         if not self._executable([traced for _, traced in operands], (args, kwargs)):
@@ -211,7 +215,9 @@ class Recorder:
             kept |= Effects(aliases=known.aliases)  # Other shapes may give a view, not a copy.
         return result, measured | kept
 
-    def _execute(self, callee: Any, args: Any, kwargs: Any, operands: Operands, copy: bool) -> Any:
+    def _execute(
+        self, callee: Op, args: Sequence[Any], kwargs: Kwargs, operands: Operands, copy: bool
+    ) -> Any:
         examples: dict[Traced, Any] = {t: self.proxies.example_of(t, copy) for _, t in operands}
         samples = [Sample(slot, examples[t], t.value.requires_grad) for slot, t in operands]
         used: dict[Traced, Tensor] = {}
@@ -245,7 +251,7 @@ class Recorder:
         return None if example is None else twins.Layout.of(example)
 
     def _has_dynamic_shape(
-        self, callee: Any, arguments: Any, operands: Operands, known: Effects | None
+        self, callee: Op, arguments: Any, operands: Operands, known: Effects | None
     ) -> bool:
         if known is None or _symbols_in(arguments) or any(t.example.dynamic for _, t in operands):
             return True
@@ -264,7 +270,7 @@ class Recorder:
 
 
 def add_call(
-    graph: fx.Graph, function: Any, args: Any, kwargs: dict[str, Any], label: str | None = None
+    graph: fx.Graph, function: Op, args: Args, kwargs: Kwargs, label: str | None = None
 ) -> fx.Node:
     """Adds the node that fx itself would use for this function, method or attribute."""
     name = calls.short_name(function)

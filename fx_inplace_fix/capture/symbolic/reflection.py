@@ -11,7 +11,7 @@ from types import FrameType
 
 from torch import Tensor, nn
 
-from ...compat.bytecode import UNREADABLE, Step, arguments_of_call
+from ...compat.bytecode import UNREADABLE, Operation, arguments_of_call
 from ...ir.hazard import Obstacle
 from ...ir.site import Place, place_at, place_of, spot
 from .kinds import LEGACY_TYPES
@@ -32,7 +32,7 @@ class Reflection:
         """A use of `type`. Python reports no call of a class, so its argument is never known."""
         self.instance_test: Place | None = None
 
-    def names_builtin(self, frame: FrameType, step: Step, following: list[Step]) -> None:
+    def names_builtin(self, frame: FrameType, step: Operation, following: list[Operation]) -> None:
         """The frame's code names one of `REFLECTIVE` at `step`."""
         place = place_at(frame.f_code, step.offset)
         if step.argument == "type":

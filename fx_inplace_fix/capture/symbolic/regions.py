@@ -49,7 +49,7 @@ class Regions:
         with paused():
             return for_model(proceed, region)
 
-    def exit_autocast(self, proceed: Callable[..., Any], region: Any, *error: Any) -> Any:
+    def exit_autocast(self, proceed: Callable[..., Any], region: Any, *error: object) -> Any:
         if private.modes_active():
             with paused():
                 self.graph.call_function(private.exit_autocast, (self.autocasts.pop(),))

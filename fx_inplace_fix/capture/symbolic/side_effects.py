@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import re
 import sys
-from types import CodeType, FrameType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FrameType
 
 from torch import Tensor
 
 from ...compat import tracing
-from ...compat.bytecode import KNOWN_INSTRUCTIONS, Step, steps_of
+from ...compat.bytecode import KNOWN_INSTRUCTIONS, Operation, steps_of
 from ...compat.torch_private import torch_function_off
+from ...effects.calls import Op
 from ...ir.hazard import Obstacle
 from ...ir.site import (
     Owner,
@@ -143,7 +143,7 @@ class SideEffectCheck(Watch):
             reason = f"forward asks `{frame.f_code.co_name}()`, which a graph would answer for good"
             self.compiler_question = Obstacle(reason, place_of(spot(frame)))
 
-    def _admit_step(self, frame: FrameType, steps: list[Step], position: int) -> None:
+    def _admit_step(self, frame: FrameType, steps: list[Operation], position: int) -> None:
         previous, step = steps[position - 1 : position + 1]
         operation, name = step.name, str(step.argument) if step.takes_name else ""
         at = frame.f_code, step.offset
@@ -170,7 +170,7 @@ class SideEffectCheck(Watch):
             if operation == "STORE_ATTR":
                 self.attribute_store = place_at(*at)
 
-    def _admit_identity_test(self, right: Step, place: Place) -> None:
+    def _admit_identity_test(self, right: Operation, place: Place) -> None:
         """Two proxies may stand for one tensor, as after a `contiguous()` that did nothing."""
         if right.name == "LOAD_COMMON_CONSTANT":  # Python 3.14 checks for the real `any` or `all`.
             return
@@ -178,7 +178,7 @@ class SideEffectCheck(Watch):
             raise Untraceable("forward tests whether two values are one object", place)
         self.identity_tests[str(right.argument)] = place
 
-    def _admit_builtin(self, frame: FrameType, function: Any) -> None:
+    def _admit_builtin(self, frame: FrameType, function: BuiltinFunctionType) -> None:
         name = function.__name__
         if name in _MUTATORS and id(function.__self__) in self.tracker.seen:
             self.mutation = self.mutation or place_of(spot(frame))
@@ -203,7 +203,7 @@ class SideEffectCheck(Watch):
             return
         raise Untraceable(f"forward calls `{name}`", place_of(spot(frame)))
 
-    def _admit_reflection(self, frame: FrameType, function: Any) -> None:
+    def _admit_reflection(self, frame: FrameType, function: Op) -> None:
         if function is isinstance:
             self.reflection.tests_instance(frame)
             self.testing_type = True

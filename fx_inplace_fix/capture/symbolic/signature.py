@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...compat.signatures import signature_of
+from ...effects.calls import Args
 from .preconditions import layout_of
 
 CONSTANTS = frozenset(
@@ -24,7 +25,7 @@ CONSTANTS = frozenset(
 class Call:
     """The arguments of one call of a forward."""
 
-    args: tuple[Any, ...]
+    args: Args
     kwargs: Mapping[str, Any]
 
 
@@ -42,7 +43,7 @@ class Signature:
         required = self.defaults.count(Parameter.empty)
         self.positional_counts = range(required, len(self.names) + 1) if simple else range(0)
 
-    def bind(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def bind(self, args: Args, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """One value for each placeholder of the graph. Raises TypeError as the call would."""
         if not kwargs and len(args) in self.positional_counts:
             return dict(zip(self.names, args + self.defaults[len(args) :]))

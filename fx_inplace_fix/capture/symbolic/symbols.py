@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
+from ...effects.calls import Args, Op
 from ...ir.site import is_ours
 from .result import Untraceable
 from .watch import current_watch, paused
@@ -41,7 +42,7 @@ class Symbol:
             result.may_be_list = any(map(_may_be_list, args))
             return result
 
-    def force(self, *_: Any) -> NoReturn:
+    def force(self, *_: object) -> NoReturn:
         raise Untraceable(f"forward needs {self.about}")
 
     __bool__ = __index__ = __int__ = __float__ = __len__ = __hash__ = force
@@ -77,12 +78,12 @@ class Symbol:
         self.force()
 
     @classmethod
-    def __torch_function__(cls, *_: Any) -> NoReturn:
+    def __torch_function__(cls, *_: object) -> NoReturn:
         # Having this makes torch accept a symbol for any argument. The tracer's mode goes first.
         raise Untraceable("a traced size is used outside the trace")
 
 
-def _check_length(function: Any, args: tuple[Any, ...], about: str) -> Symbol:
+def _check_length(function: Op, args: Args, about: str) -> Symbol:
     pieces = args[0]
     if function is not expect_length:
         raise Untraceable(f"forward needs {about}")

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from ...compat import patches
 from ...compat import torch_private as private
 from ...compat.tracing import mode_snapshot
+from ...effects.calls import Args, Kwargs, Op
 from ...ir.hazard import Obstacle
 from ...ir.site import call_model, place_of, spot
 from ..models import forward_of
@@ -208,7 +209,9 @@ class Tracer(TorchFunctionMode):
             return for_model(proceed, module, *args, **kwargs)
         return self.modules.call(module, args, kwargs)
 
-    def _on_function(self, proceed: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _on_function(
+        self, proceed: Any, function: type[torch.autograd.Function], /, *args: Any, **kwargs: Any
+    ) -> Any:
         if not private.modes_active():
             return for_model(proceed, *args, **kwargs)
         if kwargs:
@@ -216,7 +219,7 @@ class Tracer(TorchFunctionMode):
         return record_function(self.recorder, function, args)
 
     def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+        self, function: Op, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         with paused():
             try:

@@ -24,7 +24,7 @@ _BLANK = vars(nn.Module())
 
 
 @dataclass(frozen=True, slots=True)
-class Outline:
+class ModuleCopy:
     """What the log knows about one module."""
 
     original: weakref.ref[nn.Module]
@@ -38,18 +38,18 @@ class Outline:
     """Whether it is one of torch's layers, and so counts as one op."""
 
 
-class Outlines:
-    """Finds the outline of a module for as long as that module lives."""
+class ModuleCopies:
+    """Finds the copy of a module for as long as that module lives."""
 
     def __init__(self) -> None:
-        self._by_id: dict[int, Outline] = {}
+        self._by_id: dict[int, ModuleCopy] = {}
 
-    def known(self, module: nn.Module) -> Outline | None:
-        outline = self._by_id.get(id(module))
-        return outline if outline is not None and outline.original() is module else None
+    def known(self, module: nn.Module) -> ModuleCopy | None:
+        copied = self._by_id.get(id(module))
+        return copied if copied is not None and copied.original() is module else None
 
-    def add(self, module: nn.Module, callers: Sequence[FrameType]) -> Outline:
-        """Outlines `module`, and the model around it, whose method may be among the `callers`."""
+    def add(self, module: nn.Module, callers: Sequence[FrameType]) -> ModuleCopy:
+        """ModuleCopies `module`, and the model around it, whose method may be among the `callers`."""
         owners = (owner for owner in map(_self_of, reversed(callers)) if owner is not None)
         holding = (o for o in owners if any(part is module for part in nn.Module.modules(o)))
         root = next(holding, module)
@@ -74,7 +74,7 @@ class Outlines:
         alive = weakref.ref(module, lambda _: by_id.pop(key, None))
         is_layer = "forward" not in original and is_stock_layer(module)
         name = path or (type(module).__name__ if is_layer else "")
-        by_id[key] = Outline(alive, weakref.ref(root), done[id(root)], copy, name, is_layer)
+        by_id[key] = ModuleCopy(alive, weakref.ref(root), done[id(root)], copy, name, is_layer)
         return copy
 
 
@@ -99,7 +99,7 @@ def _blank_like(module: nn.Module) -> nn.Module:
     cls = type(module)
     is_safe = not (hasattr(cls, "__del__") or isinstance(module, torch.jit.ScriptModule))
     blank = object.__new__(cls if is_safe and cls.__new__ is object.__new__ else nn.Module)
-    vars(blank).update(_BLANK)  # Its tables of hooks stay empty, so all outlines share them.
+    vars(blank).update(_BLANK)  # Its tables of hooks stay empty, so all copies share them.
     return blank
 
 
