@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import gc
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Reversible, Sequence
 from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
@@ -17,6 +17,7 @@ from ..ir.site import Instruction, call_model, is_model_code
 
 _MOST = 256  # A larger structure is searched in part, which keeps tracing linear.
 _CONTAINERS = list, tuple, deque, dict, set, frozenset
+_TABLES = dict, OrderedDict
 _OPAQUE = nn.Module, type, ModuleType, CodeType, FrameType
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {*FORWARD_HOOKS, *TENSOR_TABLES}
 
@@ -66,7 +67,9 @@ def holders_among(modules: Sequence[nn.Module], is_wanted: Wanted) -> Iterator[H
     """The attributes and forward hooks of `modules`, whether or not running code names them."""
     for module in modules:
         for name, held in list(vars(module).items()):
-            if name not in _MODULE_INTERNALS:
+            # Most attributes are numbers, sizes and empty tables of hooks.
+            is_empty = type(held) in _TABLES and not held
+            if name not in _MODULE_INTERNALS and gc.is_tracked(held) and not is_empty:
                 tensors, is_all = _tensors_in(held, is_wanted)
                 if tensors:
                     yield Holder(name, None, 0, tensors, is_all, False)

@@ -118,7 +118,7 @@ def _is_unpatched(cls: type[nn.Module]) -> bool:
 
 def runs_stock_forward(module: nn.Module) -> bool:
     """Whether its `forward` is torch's own, as that of a subclass of `Sequential` may be."""
-    return getattr(type(module).forward, "__module__", "").startswith("torch.nn.modules.")
+    return str(getattr(type(module).forward, "__module__", "")).startswith("torch.nn.modules.")
 
 
 def is_stock(module: nn.Module) -> bool:

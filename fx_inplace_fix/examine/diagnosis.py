@@ -31,6 +31,7 @@ def diagnosis(
     on_hazard: Callable[[Hazard], object] | None = None,
     on_backward: Callable[[], object] | None = None,
     notes_gaps: bool = False,
+    logs_ops: bool = True,
 ) -> Iterator[Report]:
     """Gives the report of the block, which can be read while the block runs.
 
@@ -39,8 +40,10 @@ def diagnosis(
         on_hazard: Is called with each new hazard.
         on_backward: Is called after each outermost backward pass that has succeeded.
         notes_gaps: Withhold the all-clear from a block that ends early, or runs no backward pass.
+        logs_ops: Log what runs, which patches are made from. Hazards are found without that.
     """
     monitor = Monitor(keep_going, on_hazard, on_backward)
+    monitor.run.is_on = logs_ops
     monitor.find_layers = with_layer_places
     report = Report(monitor.log, traces=partial(_traces_of, monitor.run, monitor.log))
     try:

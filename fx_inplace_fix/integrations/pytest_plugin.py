@@ -57,7 +57,8 @@ class HazardWatcher:
         self.report, self.judged = None, 0
         if item.get_closest_marker(MARKER):
             return (yield)
-        with diagnosis() as self.report:
+        # The log behind a patch searches the variables at each new write, anew in every test.
+        with diagnosis(logs_ops=False) as self.report:
             return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -235,11 +235,12 @@ _classes: weakref.WeakValueDictionary[type, type] = weakref.WeakValueDictionary(
 
 def _class_for(cls: Any) -> type:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        own = functools.partial(cls.forward, self)
+        own = cls.forward if is_static else functools.partial(cls.forward, self)
         if torch.compiler.is_compiling():
             return call_compiling(self, own, args, kwargs, type(self) is converted)
         return self._fx.call(own, args, kwargs, _objection_to_traces(self, converted, members))
 
+    is_static = isinstance(inspect.getattr_static(cls, "forward"), staticmethod | classmethod)
     known = _classes.get(cls)
     if known is not None:
         return known

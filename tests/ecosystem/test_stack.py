@@ -24,7 +24,7 @@ from fx_inplace_fix import copy_on_write, diagnose, make_autograd_safe, verify
 from models_zoo import workloads
 from models_zoo.patterns import PATTERNS, UNTRACEABLE
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 @pytest.fixture(autouse=True)

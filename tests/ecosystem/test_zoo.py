@@ -9,7 +9,7 @@ from models_zoo.founding import feature_volume, inception, srgan, xnor
 from models_zoo.hooks import with_backward_hooks
 from models_zoo.patterns import PATTERNS, SILENT, UNTRACEABLE
 
-pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Full backward hook")]
 
 
 def built(pattern, by_hand=False):

@@ -178,6 +178,12 @@ def test_a_models_own_graph_meta_and_code_win():
     assert model.code == "DEF"
 
 
+@pytest.mark.parametrize("kind", [staticmethod, classmethod])
+def test_a_forward_that_takes_no_instance(kind):
+    model = net(kind(lambda *args: args[-1].exp().add_(1)))
+    verify(model, make_autograd_safe(model), batch().requires_grad_())
+
+
 def test_a_slice_of_a_sequential():
     fixed = checked(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.ReLU(inplace=True)))
     assert type(fixed[:2]) is nn.Sequential and fixed[0] is fixed[:2][0]

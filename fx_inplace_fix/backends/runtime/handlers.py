@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction, Function
 from torch.utils.checkpoint import CheckpointFunction
 
+from ...capture.models import runs_stock_forward
 from ...capture.recorded.events import ModuleCall, running, stack_now
 from ...capture.recorded.saved import forget
 from ...compat import patches
@@ -207,7 +208,7 @@ def _call_hooked(scope: Scope, call: Handler, module: nn.Module, args: Args, kwa
     show((args, kwargs))
     outer = refused.is_in_hooked_layer
     try:
-        refused.is_in_hooked_layer = type(module).forward.__module__.startswith("torch.nn.")
+        refused.is_in_hooked_layer = runs_stock_forward(module)
         refused.is_in_hooked_layer &= next(module.children(), None) is None
         output = call(*args, **kwargs)
     finally:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import weakref
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ...effects.calls import Args, Kwargs, Op
+from ...effects.calls import Args, Kwargs
 from ...effects.twins import Layout
 from ...ir.site import Instruction, Spot
 from ...ir.trace import Alias

@@ -49,7 +49,7 @@ class ModuleCopies:
         return copied if copied is not None and copied.original() is module else None
 
     def add(self, module: nn.Module, callers: Sequence[FrameType]) -> ModuleCopy:
-        """ModuleCopies `module`, and the model around it, whose method may be among the `callers`."""
+        """Copies `module`, and the model around it, whose method may be among the `callers`."""
         owners = (owner for owner in map(_self_of, reversed(callers)) if owner is not None)
         holding = (o for o in owners if any(part is module for part in nn.Module.modules(o)))
         root = next(holding, module)

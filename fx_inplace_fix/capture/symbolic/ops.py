@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...compat import torch_private as private
@@ -50,7 +51,9 @@ class Ops:
 
     def call(self, function: Op, args: Args, kwargs: Kwargs) -> Any:
         name = calls.short_name(function)
-        if name in QUESTIONS:
+        if function is torch.device and not any(isinstance(arg, Symbol) for arg in args):
+            return function(*args, **kwargs)  # It shares its name with a tensor's attribute.
+        if name in QUESTIONS and next(calls.tensors_in((args, kwargs)), None) is not None:
             return self._metadata(function, name, (*args, *kwargs.values()))
         if name in MAKES_LEAF:
             return self._require_grad(args[0], *args[1:], **kwargs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import sys
 from types import BuiltinFunctionType, CodeType, FrameType
+from typing import Any
 
 from torch import Tensor
 

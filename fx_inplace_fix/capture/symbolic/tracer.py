@@ -77,7 +77,7 @@ class Tracer(TorchFunctionMode):
         self.modules = Modules(self.recorder, self.preconditions, self.globals)
         self.regions = Regions(self.proxies.graph)
         self.ops = Ops(self.recorder, self.preconditions)
-        handlers = {
+        handlers: dict[patches.Interception, patches.Handler] = {
             patches.MODULE_CALL: self._on_module,
             patches.FUNCTION_APPLY: self._on_function,
             AUTOCAST_ENTER: self.regions.enter_autocast,

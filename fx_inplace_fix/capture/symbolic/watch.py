@@ -13,7 +13,6 @@ from torch import Tensor
 from ...compat import patches
 from ...compat.bytecode import updated_variables
 from ...compat.torch_private import torch_function_off
-from ...effects.calls import Op
 from ...ir.site import call_model, is_model_code, is_ours
 
 T = TypeVar("T")

@@ -396,6 +396,7 @@ def test_an_exception_in_a_checkpoint_leaves_nothing_behind_while_it_is_held(con
     assert torch_state() == before and held.tb is not None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", [torch.enable_grad, copy_on_write, diagnose])
 @pytest.mark.parametrize("cls", BOTH_TIERS)
 def test_memory_is_flat_over_1000_steps(cls, context):

@@ -281,6 +281,16 @@ def test_offloading_hooks_still_free_the_activations():
     torch.testing.assert_close(x.grad, x.exp())
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_hooked_part_whose_forward_is_generated_code(way):
+    convert, context = WAYS[way]
+    model, x = nn.Sequential(torch.fx.symbolic_trace(mlp())), torch.randn(2, 8)
+    model[0].register_forward_hook(lambda *_: None)
+    with context():
+        output = convert(model)(x)
+    torch.testing.assert_close(output, model(x))
+
+
 @pytest.mark.parametrize("way", CONVERTED)
 def test_threads_share_one_lstm(way):
     model, x = nn.Sequential(nn.LSTM(16, 16)), torch.randn(2, 3, 16)
