@@ -100,7 +100,9 @@ def is_stock_layer(module: nn.Module) -> bool:
             and not any(vars(part).get(name) for name in ("inplace", "forward", *hooks))
             for part in parts[1:]
         )
-        and all(getattr(function, "__module__", "").startswith("torch.") for function in functions)
+        and all(
+            str(getattr(function, "__module__", "")).startswith("torch.") for function in functions
+        )
     )
 
 

@@ -196,10 +196,11 @@ def check_program(path, source):
                 if check_gradients is not None:
                     check_gradients(result[1])
         except Exception as error:
-            # A passed-through output that is used after a write to its base has no one meaning.
+            # A passed-through output that is used after a write to its base has no one meaning,
+            # and a stored alias of `apply` cannot be given the stand-in for a written piece.
             if (
                 isinstance(error, InplaceError)
-                and "Pass.apply" in forward_of(source)
+                and re.search(r"Pass\.apply| square\(", forward_of(source))
                 and "is open" in str(error)
             ):
                 COUNTS["refused as ambiguous"] += 1

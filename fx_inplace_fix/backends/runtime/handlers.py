@@ -35,9 +35,16 @@ from .writes import PendingWrite
 _module_calls = count()
 
 
-def new_scope(policy: Policy, watches_modules: bool = True, **options: bool) -> Scope:
+def new_scope(
+    policy: Policy,
+    watches_modules: bool = True,
+    is_separate: bool = False,
+    is_in_backward: bool = False,
+) -> Scope:
     """A scope with its patches. Watching each module call is for monitors and forward hooks."""
-    return Scope(policy, _WITH_MODULES if watches_modules else _HANDLERS, **options)
+    return Scope(
+        policy, _WITH_MODULES if watches_modules else _HANDLERS, is_separate, is_in_backward
+    )
 
 
 def _in_scope(handler: Callable[..., Any]) -> Handler:
@@ -133,7 +140,7 @@ def _apply(
         raise
     with private.torch_function_off():
         for tensor in tensors_in(output) if may_repair else ():
-            if tensor.requires_grad and special_view(tensor):
+            if torch.is_grad_enabled() and special_view(tensor):
                 refused.views.note_passed(tensor)
     return output
 
@@ -259,11 +266,11 @@ def _on_resize(scope: Scope, resize: Handler, storage: torch.UntypedStorage, siz
 
 
 def _on_thread_start(scope: Scope, start: Handler, thread: Thread) -> None:
-    run = thread.run
+    run, helper_of = thread.run, scope if is_in_model() else None
 
     def run_in_scope() -> None:
         running.cause = Cause.THREAD
-        own = new_scope(scope.policy)
+        own = Scope(scope.policy, _WITH_MODULES, helper_of=helper_of)
         try:
             scope.threads.append(own)
             if scope.mode.is_open:

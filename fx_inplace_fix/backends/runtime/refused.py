@@ -147,7 +147,8 @@ class RefusedWrites:
                 "Function or a backward hook has passed through, and what that passed on is used "
                 "afterwards. Whether its backward belongs before or after the write is open. "
                 "To use the old values there, give the Function or the hooked layer a `.clone()`. "
-                "To use the new ones, call it after the write."
+                "To use the new ones, call it after the write. A stored alias of `apply` also gets "
+                "this error for a piece of a split that was written: call `TheFunction.apply(...)`."
             ) from error
 
     def hand_over(self, output: Any, holders: Any) -> Any:

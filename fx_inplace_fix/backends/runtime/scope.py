@@ -54,6 +54,7 @@ class Scope:
         handlers: The patches of torch that the scope needs.
         is_separate: Whether it ignores the scope around it, as a trial run on copies does.
         is_in_backward: Whether it resumes a scope of the forward pass, and so has no stand-ins.
+        helper_of: The scope of the forward that has started this thread, and shares its tensors.
     """
 
     def __init__(
@@ -62,9 +63,10 @@ class Scope:
         handlers: dict[Interception, Handler],
         is_separate: bool = False,
         is_in_backward: bool = False,
+        helper_of: Scope | None = None,
     ) -> None:
         self.outer = outer = current_scope()
-        parent = None if is_separate else outer
+        parent = helper_of or (None if is_separate else outer)
         self.protects = policy.outside_writes and not is_in_backward
         state = ScopeState(policy.within(parent.policy) if parent else policy)
         self.state: ScopeState = state

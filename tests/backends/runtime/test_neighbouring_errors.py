@@ -1,6 +1,7 @@
 """The other in-place errors: each is repaired, or gets its line and the choices."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -108,6 +109,13 @@ def written_inference_tensor(self, x, by_hand):
     return cache.sin() + count
 
 
+def kept_on_ctx_and_written_by_a_thread(self, x, by_hand):
+    result = Scale.apply(self.a(x), self.scale.clone() if by_hand else self.scale)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(self.scale.mul_, 0.5)
+    return result
+
+
 def through_numpy(self, x, by_hand):
     h = self.a(x).exp()
     h = h.clone() if by_hand else h
@@ -137,7 +145,7 @@ def three_steps(forward, by_hand, convert=lambda model: model, context=contextli
     return seen
 
 
-@pytest.mark.parametrize("forward", [*REPAIRED, through_numpy])
+@pytest.mark.parametrize("forward", [*REPAIRED, through_numpy, kept_on_ctx_and_written_by_a_thread])
 def test_is_repaired(forward):
     expected = three_steps(forward, True)
     torch.testing.assert_close(three_steps(forward, False, make_autograd_safe), expected)
