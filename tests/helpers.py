@@ -97,7 +97,7 @@ def comment_at(place):
 
 
 def run_python(*args, cwd=ROOT, **options):
-    paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = os.environ | {"PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback}
     options = {"capture_output": True, "text": True, "timeout": 300} | options

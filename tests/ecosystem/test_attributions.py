@@ -55,7 +55,7 @@ def grad_cam_by_hand(model, images):
 def grad_cam_package(model, images):
     package = pytest.importorskip("pytorch_grad_cam")
     with package.GradCAM(model, [model.features[-2]]) as method:
-        return torch.as_tensor(method(images))
+        return torch.as_tensor(method(images, targets=None))
 
 
 def deep_shap(model, images):
