@@ -19,6 +19,12 @@ def root_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
+def type_and_shape(tensor: Tensor) -> str:
+    """As in PyTorch's errors. `type()` itself raises for a compressed sparse tensor."""
+    kind = tensor.type() if tensor.layout is torch.strided else tensor.layout
+    return f"[{kind} {list(tensor.shape)}]"
+
+
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
     """The one Python object for this memory. Sparse and wrapper tensors have none."""
     try:

@@ -16,7 +16,7 @@ from ...capture.recorded.saved import RereadTensor
 from ...compat import frames
 from ...compat import torch_private as private
 from ...effects.calls import Args, Kwargs, Op, tensors_in
-from ...effects.tensors import storages_of
+from ...effects.tensors import storages_of, type_and_shape
 from ...effects.writes import unread_by, written_by
 from ...errors import InplaceError
 from ...ir.advice import VERSION_ERROR
@@ -129,9 +129,8 @@ class CheckpointedCall(TorchFunctionMode):
         for monitor in self.hooks.policy.monitors:
             monitor.check(saved)
         if saved.repairs:
-            tensor = saved.tensor
             raise InplaceError(
-                f"{VERSION_ERROR}: [{tensor.type()} {list(tensor.shape)}], which a checkpointed "
+                f"{VERSION_ERROR}: {type_and_shape(saved.tensor)}, which a checkpointed "
                 f"function read at {place_of(self.reread[saved])}. Its recomputation would see "
                 "the new values, and give a wrong gradient. Write after backward, pass a "
                 "`.clone()` of the tensor to the function, or do not checkpoint this part."

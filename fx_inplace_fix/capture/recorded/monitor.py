@@ -15,7 +15,7 @@ from ...compat import messages
 from ...compat import torch_private as private
 from ...compat.torch_private import version_of
 from ...effects.calls import Op, short_name
-from ...effects.tensors import root_of
+from ...effects.tensors import root_of, type_and_shape
 from ...errors import InplaceError, report_internal_error
 from ...ir.advice import VERSION_ERROR
 from ...ir.hazard import REFUSED, Cause, Hazard, HazardLog, Kind, Unexamined
@@ -201,6 +201,6 @@ def version_message(saved: SavedTensor) -> str:
     """What PyTorch says when its version check fails."""
     tensor = saved.tensor
     return (
-        f"{VERSION_ERROR}: [{tensor.type()} {list(tensor.shape)}] is at version "
+        f"{VERSION_ERROR}: {type_and_shape(tensor)} is at version "
         f"{version_of(tensor)}; expected version {saved.version} instead."
     )
