@@ -29,7 +29,7 @@ class KnownTensors:
 
     def __init__(self) -> None:
         self._by_id: dict[int, Seen] = {}
-        self._room = 1024
+        self._room = 16
 
     def get(self, tensor: Tensor) -> Seen | None:
         seen = self._by_id.get(id(tensor))
@@ -78,4 +78,4 @@ class KnownTensors:
         if len(self._by_id) > self._room:
             known = self._by_id.copy().items()
             self._by_id = {key: s for key, s in known if s.memory and s.memory() is not None}
-            self._room = 2 * len(self._by_id) + 1024
+            self._room = 2 * len(self._by_id) + 16
