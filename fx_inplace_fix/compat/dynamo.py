@@ -10,6 +10,9 @@ from torch import fx
 
 GraphPass = Callable[[fx.GraphModule], None]
 
+# Whether an `except` in compiled code sees an op's error. Torch 2.9 ends the compilation instead.
+CATCHES_OP_ERRORS = torch.__version__ >= "2.14"
+
 
 def at_compile_time(function: Callable[[Any], None]) -> None:
     """Dynamo calls `function` with a context while it traces this line."""

@@ -59,7 +59,7 @@ def call_method_compiling(fixed: Any, method: Method, args: Args, kwargs: Kwargs
     dispatcher = fixed._fx
     if fixed._fx_status.exporting or not torch.is_grad_enabled():
         return method(*args, **kwargs)
-    if dispatcher.outside_writes:
+    if dispatcher.outside_writes or not dynamo.CATCHES_OP_ERRORS:
         return _call_eagerly(dispatcher, method, args, kwargs)
     return _call_whole(dispatcher, method, args, kwargs)
 

@@ -21,6 +21,7 @@ from helpers import (
 from torch import nn
 
 from fx_inplace_fix import copy_on_write, diagnose, make_autograd_safe, verify
+from fx_inplace_fix.compat.dynamo import CATCHES_OP_ERRORS
 from models_zoo import workloads
 from models_zoo.patterns import PATTERNS, UNTRACEABLE
 
@@ -163,9 +164,10 @@ def test_a_guarded_model_compiles_whole_or_runs_guarded(forward, graphs):
     twin = make_autograd_safe(copy.deepcopy(model))
     found = [gradients(loss_of([call(x), call(-x)]), call) for call in (compiled, twin)]
     torch.testing.assert_close(*found)
-    assert len(sizes) == graphs
+    assert len(sizes) == (graphs if CATCHES_OP_ERRORS else 0)
 
 
+@pytest.mark.skipif(not CATCHES_OP_ERRORS, reason="a guarded call is not compiled on this torch")
 def test_a_method_compiles_whole():
     class Encoder(Net):
         encode = Residual.forward

@@ -215,6 +215,7 @@ def _checked(saved: SavedTensor, policy: Policy) -> Tensor:
     """Makes the version check. Under a monitor, its error waits for the end of the pass."""
     record = saved.witness or saved
     is_repaired = saved.witness is not None and policy.keeps_going
+    is_repaired |= policy.outside_writes and not record.is_read  # It was spared a copy.
     failure = None
     if record.is_stale() and not is_repaired:
         failure = version_message(record)

@@ -436,3 +436,11 @@ def test_a_graph_without_backward_is_freed_at_once(cls, context):
             assert [reference() for reference in memory] == [None, None]
     finally:
         gc.enable()
+
+
+def test_outside_writes_covers_running_statistics():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), batch()
+    expected = torch.autograd.grad(model(x).sin().sum(), model[0].weight)
+    loss = make_autograd_safe(model, outside_writes=True)(x).sin().sum()
+    model[1].running_mean.zero_()
+    torch.testing.assert_close(torch.autograd.grad(loss, model[0].weight), expected)
