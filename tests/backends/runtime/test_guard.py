@@ -444,3 +444,10 @@ def test_outside_writes_covers_running_statistics():
     loss = make_autograd_safe(model, outside_writes=True)(x).sin().sum()
     model[1].running_mean.zero_()
     torch.testing.assert_close(torch.autograd.grad(loss, model[0].weight), expected)
+
+
+def test_a_write_to_a_meta_tensor_is_repaired():
+    x = torch.ones(3, device="meta", requires_grad=True)
+    with copy_on_write():
+        x.tanh().mul_(2).sum().backward()
+    assert x.grad.shape == x.shape
