@@ -98,11 +98,6 @@ def _position_of(steps: list[Operation], offset: int) -> int:
     return bisect_right(steps, offset, key=lambda step: step.offset) - 1
 
 
-def running_step(frame: FrameType) -> Operation:
-    steps = steps_of(frame.f_code)
-    return steps[_position_of(steps, frame.f_lasti)]
-
-
 def updated_variables(code: CodeType) -> set[str]:
     """The local variables on the left of a `+=` or its kin."""
     stores = (b for a, b in pairwise(steps_of(code)) if a.is_augmented_operator)

@@ -38,10 +38,6 @@ versions_kept = torch.autograd._unsafe_preserve_version_counter
 torch_function_off = _C.DisableTorchFunction
 
 
-def memory_id(storage: torch.UntypedStorage) -> int:
-    return storage._cdata
-
-
 def tensors_using(storage: torch.UntypedStorage) -> int:
     return _C._storage_Use_Count(storage._cdata) - 1  # The Python object counts too.
 

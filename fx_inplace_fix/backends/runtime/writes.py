@@ -226,11 +226,12 @@ def preserve_recent(target: Tensor, operands: Sequence[object]) -> bool:
     found = None if private.in_forward_mode() else recent_records(target)
     if not found:
         return found is not None
+    if target.is_meta:  # `is_set_to` has no meta kernel.
+        return False
     version = version_of(target)
     for saved in found:
         is_usual = saved.repairs and saved.is_read and saved.version == version
         is_usual = is_usual and is_ordinary(saved.tensor)
-        is_usual &= not target.is_meta  # `is_set_to` has no meta kernel.
         if not (is_usual and saved.tensor.is_set_to(target) and saved.tensor.dtype is target.dtype):
             return False
     if target.is_complex() or private.is_unusual_dispatch():
