@@ -13,8 +13,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from . import torch_private
+from .locks import locked
 
 Handler = Callable[..., Any]
+_patching = threading.RLock()  # A finalizer may end a `with` block at any moment.
 
 
 class Interception:
@@ -23,64 +25,65 @@ class Interception:
     The newest handler runs first, and `proceed` leads to the next one, or to the original.
 
     An interrupt can cut `install` or `uninstall` short at any line. Neither counts anything, so
-    calling `uninstall` again always finishes the job.
+    calling `uninstall` again always finishes the job. `Intercepted` calls both under a lock.
     """
 
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self.name = owner, name
         self.handlers: dict[object, tuple[int, Handler]] = {}
         """Each user's thread and handler, the newest last."""
-        self.lock = threading.RLock()  # A finalizer may end a `with` block at any moment.
+        self.by_thread: dict[int, tuple[Handler, ...]] = {}
+        """The distinct handlers of each thread, in the same order."""
         self.original: Any = None
         self.replacement: Any = None
         self.is_inherited = False
 
     def install(self, user: object, handler: Handler) -> None:
-        with self.lock:
-            own = vars(self.owner).get(self.name)
-            if not self.handlers and (own is None or own is not self.replacement):
-                self.is_inherited = own is None
-                original = own or self._inherited()
-                if original is not self.original:
-                    self.original, self.replacement = original, self._replace(original)
-                setattr(self.owner, self.name, self.replacement)
-            self.handlers[user] = get_ident(), handler
+        own, thread = vars(self.owner).get(self.name), get_ident()
+        if not self.handlers and (own is None or own is not self.replacement):
+            self.is_inherited = own is None
+            original = own or self._inherited()
+            if original is not self.original:
+                self.original, self.replacement = original, self._replace(original)
+            setattr(self.owner, self.name, self.replacement)
+        self.handlers[user] = thread, handler
+        earlier = self.by_thread.get(thread, ())
+        self.by_thread[thread] = earlier if handler in earlier else (*earlier, handler)
 
     def uninstall(self, user: object) -> None:
-        with self.lock:
-            self.handlers.pop(user, None)
-            own = vars(self.owner).get(self.name)
-            # A patch that other code has laid over ours stays, and ours then passes calls on.
-            if self.handlers or own is None or own is not self.replacement:
-                return
-            if self.is_inherited:
-                delattr(self.owner, self.name)
-            else:
-                setattr(self.owner, self.name, self.original)
+        self.handlers.pop(user, None)
+        by_thread: dict[int, tuple[Handler, ...]] = {}
+        for thread, handler in dict.fromkeys(self.handlers.values()):
+            by_thread[thread] = (*by_thread.get(thread, ()), handler)
+        self.by_thread = by_thread
+        own = vars(self.owner).get(self.name)
+        # A patch that other code has laid over ours stays, and ours then passes calls on.
+        if self.handlers or own is None or own is not self.replacement:
+            return
+        if self.is_inherited:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, self.original)
 
     def _inherited(self) -> object:
         bases = inspect.getmro(self.owner)  # type: ignore[arg-type]
         return next(vars(base)[self.name] for base in bases if self.name in vars(base))
 
     def _replace(self, original: Any) -> Any:
-        handlers = self.handlers
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            proceed = original
+            for handler in () if is_dynamo_compiling() else self.by_thread.get(get_ident(), ()):
+                proceed = partial(handler, proceed)
+            return proceed(*args, **kwargs)
 
-        def call(proceed: Handler, bound: tuple[Any, ...], /, *args: Any, **kwargs: Any) -> Any:
-            if not is_dynamo_compiling():
-                this_thread = get_ident()
-                installed = [h for thread, h in [*handlers.values()] if thread == this_thread]
-                for handler in dict.fromkeys(installed):
-                    proceed = partial(handler, proceed, *bound)
+        def class_replacement(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+            proceed = original.__get__(None, cls)
+            for handler in () if is_dynamo_compiling() else self.by_thread.get(get_ident(), ()):
+                proceed = partial(handler, proceed, cls)
             return proceed(*args, **kwargs)
 
         if type(original).__name__.startswith("classmethod"):
-            return classmethod(
-                lambda cls, /, *a, **k: call(original.__get__(None, cls), (cls,), *a, **k)
-            )
-
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return call(original, (), *args, **kwargs)
-
+            return classmethod(class_replacement)
         replacement.intercepts = original  # type: ignore[attr-defined]
         return replacement
 
@@ -91,6 +94,7 @@ class Intercepted:
     def __init__(self, handlers: Mapping[Interception, Handler]) -> None:
         self.handlers = handlers
 
+    @locked(_patching)
     def __enter__(self) -> None:
         try:
             for interception, handler in self.handlers.items():
@@ -99,6 +103,7 @@ class Intercepted:
             self.__exit__()
             raise
 
+    @locked(_patching)
     def __exit__(self, *error: object) -> None:
         for interception in self.handlers:
             interception.uninstall(self)

@@ -173,6 +173,18 @@ modes_active: Callable[[], bool] = _C._is_torch_function_mode_enabled
 _device_constructors()  # Fills a cache now, which would otherwise keep a patched `torch.zeros`.
 
 
+def torch_function_switch() -> Callable[[], object]:
+    """Gives a function that undoes any `torch_function_off` block which has begun since.
+
+    From Python 3.14 on, an interrupt can leave such a block without its `__exit__`.
+    """
+    switch = torch_function_off()
+    state = None, None, None
+    # It remembers the state that it found, and each `__exit__` sets that again.
+    list(map(call, (switch.__enter__, partial(switch.__exit__, *state))))
+    return partial(switch.__exit__, *state)
+
+
 def add_mode(mode: TorchFunctionMode) -> None:
     """Slips `mode` under the active ones, so that their `with` blocks still pop their own."""
     stack = active_modes()
@@ -255,6 +267,11 @@ BACKWARD_HOOKS = "_backward_hooks", "_backward_pre_hooks"
 GLOBAL_HOOKS = [
     getattr(nn.modules.module, f"_global{name}") for name in (*FORWARD_HOOKS, *BACKWARD_HOOKS)
 ]
+
+
+def has_parts(module: nn.Module) -> bool:
+    """Whether it has a child or a parameter."""
+    return bool(module._modules or module._parameters)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

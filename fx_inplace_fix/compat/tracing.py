@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from .torch_private import torch_function_switch
+
 any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
 PARAMETER_TEST = type(nn.Parameter).__instancecheck__.__code__  # type: ignore[attr-defined]
@@ -28,12 +30,10 @@ def tags_new_modules(code: CodeType) -> bool:
 def mode_snapshot() -> Callable[[], None]:
     """Gives a function that puts this thread's torch function modes back as they are now."""
     depth = torch._C._len_torch_function_stack()
-    switch = torch._C.DisableTorchFunction()
-    with switch:  # It remembers the state that it found, and each `__exit__` sets that again.
-        pass
+    restore_switch = torch_function_switch()
 
     def restore() -> None:
-        switch.__exit__(None, None, None)
+        restore_switch()
         while torch._C._len_torch_function_stack() > depth:
             torch._C._pop_torch_function_stack()
 

@@ -9,3 +9,7 @@ KIND = frozenset(
     | {"is_contiguous", "is_nested", "is_sparse", "layout"}
 )
 QUESTIONS = SHAPE | KIND | {"requires_grad"}
+AUTOGRAD_STATE = frozenset(
+    {"grad", "grad =", "grad_fn", "is_leaf", "_base", "_version", "_set_grad_enabled"}
+)
+"""These read or set what autograd knows, and touch no values either."""

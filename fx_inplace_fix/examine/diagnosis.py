@@ -43,7 +43,8 @@ def diagnosis(
         logs_ops: Log what runs, which patches are made from. Hazards are found without that.
     """
     monitor = Monitor(keep_going, on_hazard, on_backward)
-    monitor.run.is_on = logs_ops
+    if not logs_ops:
+        monitor.run.stop()
     monitor.find_layers = with_layer_places
     report = Report(monitor.log, traces=partial(_traces_of, monitor.run, monitor.log))
     try:

@@ -202,5 +202,7 @@ class Trace:
     """Why the trace stopped early, or why no graph of it may stand in for the forward."""
     complete: bool = True
     """False if it stopped early, so that the rest of the code may read anything."""
+    has_gaps: bool = False
+    """Whether it is of a run whose routine steps were not logged, up to a write in one of them."""
     error: Exception | None = None
     """What the traced code raised, if that is why it stopped."""

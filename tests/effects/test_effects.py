@@ -17,6 +17,7 @@ def measure_effects(monkeypatch):
     del sys.modules["measure_effects"]
 
 
+@pytest.mark.slow
 def test_the_shipped_table_covers_what_the_installed_torch_does(measure_effects):
     measured = measure_effects.measure_all()
     assert len(measured) > 1400

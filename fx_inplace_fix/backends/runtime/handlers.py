@@ -110,7 +110,7 @@ def _on_function(
     scope: Scope, apply: Handler, function: type[Function], /, *args: Any, **kwargs: Any
 ) -> Any:
     log = scope.policy.run_log
-    if log is None:
+    if log is None or not log.is_awake:
         return _apply(scope, apply, function, args, kwargs)
     return log.function(partial(_apply, scope, apply), function, args, kwargs)
 
@@ -173,30 +173,37 @@ def _apply_in_place(scope: Scope, function: Op, apply: Handler, args: Args, targ
     return map_tensors(lambda tensor: target if tensor is lent else tensor, output)
 
 
-def _on_module(scope: Scope, call: Handler, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    log = scope.policy.run_log
-    if log is None:
-        return _call_module(scope, call, module, args, kwargs)
-    return log.module(partial(_call_module, scope, call), module, args, kwargs)
+def _on_module(call: Handler, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs for each layer, and each frame here makes the search for an op's line longer."""
+    scope, outer = current_scope(), running.within
+    if scope is None:
+        return call(module, *args, **kwargs)
+    try:
+        if outer is not None:
+            running.within = ModuleCall(module, outer.root, outer.number, outer.stack)
+        elif scope.policy.monitors:
+            running.within = within = ModuleCall(module, module, next(_module_calls), stack_now())
+            for monitor in scope.policy.monitors:
+                monitor.begin_model(within)
+        log = scope.mode.run_log
+        if log is not None and log.is_awake:
+            return log.module(partial(_call_module, scope, call), module, args, kwargs)
+        if scope.mode.may_repair:
+            return _call_module(scope, call, module, args, kwargs)
+        return call(module, *args, **kwargs)
+    finally:
+        running.within = outer
+
+
+private.never_compile(_on_module)
 
 
 def _call_module(scope: Scope, call: Handler, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-    outer, monitors = running.within, scope.policy.monitors
-    try:
-        if monitors and outer is None:
-            for monitor in monitors:
-                monitor.names.roots[module] = None
-            running.within = ModuleCall(module, module, next(_module_calls), stack_now())
-        elif outer is not None:
-            running.within = ModuleCall(module, outer.root, outer.number, outer.stack)
-        if scope.policy.may_repair and private.has_forward_hooks(module):
-            output = _call_hooked(scope, partial(call, module), module, args, kwargs)
-        else:
-            output = call(module, *args, **kwargs)
-    finally:
-        running.within = outer
-    views = scope.refused.views
-    if views.roots and not is_in_model():
+    if scope.mode.may_repair and private.has_forward_hooks(module):
+        output = _call_hooked(scope, partial(call, module), module, args, kwargs)
+    else:
+        output = call(module, *args, **kwargs)
+    if scope.refused.views.roots and not is_in_model():
         with private.torch_function_off():
             output = scope.refused.hand_over(output, ())
     return output
@@ -295,4 +302,4 @@ _HANDLERS: dict[Interception, Handler] = {
     patches.RESIZE_STORAGE: _in_scope(_on_resize),
     patches.THREAD_START: _in_scope(_on_thread_start),
 }
-_WITH_MODULES = _HANDLERS | {patches.MODULE_CALL: _in_scope(_on_module)}
+_WITH_MODULES = _HANDLERS | {patches.MODULE_CALL: _on_module}

@@ -79,12 +79,11 @@ class SavedTensorHooks:
 
     def register(self, saved: SavedTensor, tensor: Tensor) -> None:
         """Makes `saved`, the new record of `tensor`, known to the writes that follow."""
+        track(saved)
         if self.policy.monitors:
-            note_save(saved, tensor, self.has_other_threads)
-            if self.run_log is not None and saved.evidence is not None:
-                saved.evidence.call = self.run_log.save(tensor)
-        else:
-            track(saved)
+            save, log = note_save(saved, tensor, self.has_other_threads), self.run_log
+            if log is not None and log.is_awake:
+                save.call = log.save(tensor)
         if tensor.is_complex() and self.on_complex is not None:
             self.on_complex()
         if running.on_save is not None:
@@ -205,8 +204,7 @@ class SavedTensorHooks:
         saved = OffloadedTensor(tensor, self.policy.repairs)
         self.register(saved, tensor)
         if not (kept or saved.is_weight or saved.is_copied):
-            if saved.evidence is None:
-                track_now(saved)
+            track_now(saved)
             saved.let_go()
         return saved
 

@@ -13,10 +13,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from ...capture.recorded.events import running
-from ...capture.recorded.saved import SavedTensor
+from ...capture.recorded.saved import SavedTensor, is_saved
 from ...compat import torch_private as private
 from ...effects.calls import Args, Kwargs, Op, name_of, short_name, slots_of, tensors_in
-from ...effects.tensors import shares_memory
+from ...effects.questions import AUTOGRAD_STATE, QUESTIONS
+from ...effects.tensors import PLAIN_TYPES, shares_memory
 from ...effects.writes import (
     MAKES_LEAF,
     SPLITS,
@@ -31,13 +32,14 @@ from .causes import inference_tensor
 from .failures import second_try
 from .policy import ScopeState
 from .refused import RefusedWrites
-from .writes import PendingWrite, assign_data, export, preserve_recent
+from .writes import PendingWrite, assign_data, export, preserve_recent, reaches_nothing
 
 _BACKWARD = Tensor.backward, torch.autograd.backward, torch.autograd.grad
 _EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
 
 
 class _Role(Enum):
+    QUESTION = "asks about a tensor, and reads no values"
     PLAIN = "only reads its operands"
     IN_PLACE = "writes to its first operand"
     SWITCHED = "does so if it is given `inplace=True`"
@@ -57,6 +59,8 @@ def _role_of(function: Op) -> _Role:
     name = short_name(function)
     if function in _BACKWARD:
         return _Role.BACKWARD
+    if name in QUESTIONS | AUTOGRAD_STATE:
+        return _Role.QUESTION
     if name in SPLITS | MAKES_LEAF:
         return _Role.SOURCE
     if name in _EXPORTS:
@@ -70,7 +74,10 @@ def _role_of(function: Op) -> _Role:
     return _Role.SWITCHED if "inplace" in slots_of(function, (), {}) else _Role.WRITER
 
 
-_roles, _PLAIN, _IN_PLACE, _SWITCHED = _Roles(), _Role.PLAIN, _Role.IN_PLACE, _Role.SWITCHED
+_roles = _Roles()
+# Each op is compared with these, and a global is found faster than a member of an enum.
+_QUESTION, _PLAIN = _Role.QUESTION, _Role.PLAIN
+_IN_PLACE, _SWITCHED = _Role.IN_PLACE, _Role.SWITCHED
 
 
 class WriteInterception(TorchFunctionMode):
@@ -95,10 +102,11 @@ class WriteInterception(TorchFunctionMode):
         if not self.is_open:
             self.on_closed()
             return function(*args, **(kwargs or {}))
+        role = _roles[function]
         try:
-            if self.monitors:
-                return self._monitored(function, args, kwargs or {})
-            if kwargs or _roles[function] is not _PLAIN or self.views.redirecting:
+            if self.monitors and role is not _QUESTION:
+                return self._monitored(role, function, args, kwargs or {})
+            if kwargs or (role is not _PLAIN and role is not _QUESTION) or self.views.redirecting:
                 return self._call(function, args, kwargs or {})
             return function(*args)
         except RuntimeError as error:
@@ -107,16 +115,18 @@ class WriteInterception(TorchFunctionMode):
                 raise
         return self._call(function, *arguments)
 
-    def _monitored(self, function: Op, args: Args, kwargs: Kwargs) -> Any:
-        outer = running.function, running.operands
+    def _monitored(self, role: _Role, function: Op, args: Args, kwargs: Kwargs) -> Any:
+        outer, log = running.op, self.run_log
         try:
-            running.function, running.operands = function, args
-            if self.run_log is None:
+            running.op = function, args, kwargs
+            if log is not None and log.is_awake:
+                result = log.op(self._call, function, args, kwargs)
+            elif kwargs or role is not _PLAIN or self.views.redirecting:
                 result = self._call(function, args, kwargs)
             else:
-                result = self.run_log.op(self._call, function, args, kwargs)
+                result = function(*args)
         finally:
-            running.function, running.operands = outer
+            running.op = outer
         if torch.is_inference_mode_enabled():
             inference_tensor.note_made(self.state, function, result)
         return result
@@ -124,10 +134,11 @@ class WriteInterception(TorchFunctionMode):
     def _call(self, function: Op, args: Args, kwargs: Kwargs) -> Any:
         role, refused = _roles[function], self.refused
         if not (self.views.redirecting or (kwargs and _has_special_keyword(kwargs))):
-            if role is _PLAIN or (role is _SWITCHED and kwargs.get("inplace") is False):
+            is_off = role is _SWITCHED and kwargs.get("inplace") is False
+            if is_off or role is _PLAIN or role is _QUESTION:
                 return function(*args, **kwargs)
             is_simple = role is _IN_PLACE or (role is _SWITCHED and kwargs.get("training", True))
-            if is_simple and self._takes_short_way(args, kwargs):
+            if is_simple and self._takes_short_way(function, args, kwargs):
                 return function(*args, **kwargs)
         if role is _Role.BACKWARD:  # Gradients are asked for the leaf itself.
             args = (refused.redirected(args[0]), *args[1:])
@@ -148,11 +159,16 @@ class WriteInterception(TorchFunctionMode):
             return self._perform(function, args, kwargs, targets=targets)
         return refused.write(self.state, self._perform, (function, args, kwargs), targets)
 
-    def _takes_short_way(self, args: Args, kwargs: Kwargs) -> bool:
-        if self.monitors or self.state.before_write or not args:
+    def _takes_short_way(self, function: Op, args: Args, kwargs: Kwargs) -> bool:
+        """Whether all is safe for a write to the first operand, at little cost."""
+        if self.state.before_write or not args or type(args[0]) not in PLAIN_TYPES:
             return False
-        operands = (*args[1:], *kwargs.values()) if kwargs else args[1:]
-        return preserve_recent(args[0], operands)
+        target, operands = args[0], (*args[1:], *kwargs.values()) if kwargs else args[1:]
+        if not target.is_leaf:
+            return preserve_recent(target, operands, may_copy=not self.monitors)
+        if self.views.views or is_recorded(function, args, kwargs):
+            return False
+        return reaches_nothing(self.state, function, target)
 
     def _perform(
         self,
@@ -173,6 +189,12 @@ class WriteInterception(TorchFunctionMode):
         if statistics:
             write = PendingWrite(self.state, function, Cause.RUNNING_STATISTICS)
             return write.run(lambda: _saving_unread(statistics, op), targets, read)
+        log = self.run_log
+        if log is not None and any(map(_needs_log, targets)):
+            was_resting = log.is_resting
+            log.stay_awake()
+            if was_resting:
+                return log.op(self._call, function, args, kwargs)
         frozen = [target for target in targets if target.is_inference()]
         if frozen and self.may_repair and not torch.is_inference_mode_enabled():
             inference_tensor.found(self.state, frozen[0], function)
@@ -189,6 +211,11 @@ private.never_compile(WriteInterception.__torch_function__)
 
 def _has_special_keyword(kwargs: Kwargs) -> bool:
     return kwargs.get("out") is not None or "requires_grad" in kwargs
+
+
+def _needs_log(target: Tensor) -> bool:
+    """Whether a patch may have to change this write. An optimizer's step is moved instead."""
+    return (torch.is_grad_enabled() or not target.is_leaf) and is_saved(target)
 
 
 def _read_by(args: Args, kwargs: Kwargs, targets: list[Tensor]) -> list[Tensor]:

@@ -91,6 +91,7 @@ class Scope:
         self._replaced = next((mode for mode in ours if mode.is_open), None)
         self._ban = private.why_hooks_are_forbidden()
         self._on_save = running.on_save
+        self._restore_switch = private.torch_function_switch()
         self._thread = threading.get_ident()
 
     def run(self, work: Callable[[], T], is_lazy: bool = False) -> T:
@@ -163,6 +164,7 @@ class Scope:
 
     def _explain(self, error: BaseException) -> None:
         if not isinstance(error, Exception):
+            self._restore_switch()
             return frames.finish_interrupted_blocks(error)
         if self.hooks.recomputed:  # A recomputation ends early by an exception.
             self._finish()

@@ -84,14 +84,13 @@ class PendingWrite:
             saves_target = bool(tangents) or any(
                 shares_memory(a, b) for a in read for b, _ in self.targets
             )
-        outer, outer_version = running.on_save, running.written_version
+        outer = running.on_save
         try:
-            running.written_version = self.targets[0][1] if self.targets else None
             if saves_target:
                 running.on_save = lambda saved: self._on_save(saved, outer)
             result = op()
         finally:
-            running.on_save, running.written_version = outer, outer_version
+            running.on_save = outer
         if self.reached or self.memories:
             with private.torch_function_off():
                 self._settle()
@@ -211,34 +210,50 @@ class PendingWrite:
             memory.drop(records)
 
 
-def preserve_recent(target: Tensor, operands: Sequence[object]) -> bool:
+def preserve_recent(target: Tensor, operands: Sequence[object], may_copy: bool) -> bool:
     """The short way for the commonest write: to a whole activation, just after it was saved.
 
     Returns whether all is safe for the write. Otherwise nothing has been done.
     """
-    if type(target) is not Tensor or target.is_leaf or private.base_of(target) is not None:
-        return False
-    if not is_ordinary(target) or private.is_transformed(target):
+    is_whole = private.base_of(target) is None and is_ordinary(target)
+    if not is_whole or private.is_transformed(target) or private.in_forward_mode():
         return False
     for operand in operands:
         if operand is target or type(operand) in (list, tuple):
             return False
-    found = None if private.in_forward_mode() else recent_records(target)
+    found = recent_records(target)
     if not found:
         return found is not None
-    if target.is_meta:  # `is_set_to` has no meta kernel.
+    # `is_set_to` has no meta kernel, and does not compare the flag that `conj()` sets.
+    if not may_copy or target.is_meta or target.is_complex() or private.is_unusual_dispatch():
         return False
-    version = version_of(target)
+    version, dtype = version_of(target), target.dtype
     for saved in found:
+        tensor = saved.tensor
         is_usual = saved.repairs and saved.is_read and saved.version == version
-        is_usual = is_usual and is_ordinary(saved.tensor)
-        if not (is_usual and saved.tensor.is_set_to(target) and saved.tensor.dtype is target.dtype):
+        if not (is_usual and is_ordinary(tensor) and tensor.dtype is dtype):
             return False
-    if target.is_complex() or private.is_unusual_dispatch():
-        return False
-    copy = found[0].tensor.clone()
+        if not tensor.is_set_to(target):
+            return False
+    copy = tensor.clone()
     for saved in found:
-        saved.preserve(lambda _: copy)
+        saved.take(copy)
+    return True
+
+
+def reaches_nothing(state: ScopeState, function: Op, target: Tensor) -> bool:
+    """The short way for a write that autograd does not record, such as an optimizer's.
+
+    Returns whether nothing is saved in the memory of `target`, so that the write can go ahead.
+    """
+    if target.is_inference() or private.in_forward_mode():
+        return False
+    memories = memories_of(target)
+    for memory in memories:
+        if memory.saved():
+            return False
+    for memory in memories if state.policy.monitors else ():
+        memory.last_write = note_write(function, None, None, is_recorded=False, hits=False)
     return True
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ...ir.hazard import LOOP_MISTAKES, Hazard
 from ...pipeline import PlannedTrace
@@ -13,6 +14,10 @@ from .planning import SourcePlanner
 from .source import Sources
 
 _ONLY_POSSIBLE = "the hazard is only possible. Give example inputs to find out"
+_NOT_LOGGED = (
+    "it came late in the run, when ops were no longer logged. Run that step under `diagnose` "
+    "again, or use `fx-inplace-fix run --fix` with enough `--steps`"
+)
 
 
 def outcomes_for(
@@ -36,7 +41,17 @@ def outcomes_for(
             if outcome not in found and outcome.is_at_save_of(hazard):
                 outcomes.pop(outcome, None)
         outcomes.update(dict.fromkeys(found))
+    if any(planned.trace.has_gaps for planned in traces):
+        return [_with_gaps(outcome, hazards) for outcome in outcomes]
     return list(outcomes)
+
+
+def _with_gaps(outcome: Outcome, hazards: Sequence[Hazard]) -> Outcome:
+    """A full log may have a safe edit, where one with gaps has none. The loop's edits need none."""
+    is_the_loops = any(outcome.is_at_write_of(h) for h in hazards if h.cause in LOOP_MISTAKES)
+    if is_the_loops or (outcome.fix and outcome.fix.is_safe):
+        return outcome
+    return replace(outcome, fix=None, reason=_NOT_LOGGED)
 
 
 def _from_traces(hazard: Hazard, traced: list[Outcome], planner: SourcePlanner) -> list[Outcome]:

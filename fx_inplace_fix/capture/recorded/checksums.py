@@ -1,15 +1,39 @@
-"""Tells whether a tensor's values have changed, without keeping a copy of them."""
+"""Finds the writes that no mode sees, by whether a tensor's values have changed."""
 
 from __future__ import annotations
 
 import ctypes
+import sys
+import threading
 import zlib
+from traceback import walk_stack
+from types import FrameType
 
 import torch
 from torch import Tensor
 
 from ...compat import torch_private as private
 from ...effects.tensors import PLAIN_TYPES, span_of, storage_of
+from ...ir.site import Owner, owner_of
+
+_POOLS = "concurrent.futures.thread", "multiprocessing.pool"
+
+
+def other_threads_may_write() -> bool:
+    """Whether a thread that is running now could write to a tensor.
+
+    That of a progress bar or a notebook's kernel cannot, and is no reason to read every weight.
+    """
+    others = sys._current_frames()
+    del others[threading.get_ident()]
+    return any(_may_use_torch(frame) for top in others.values() for frame, _ in walk_stack(top))
+
+
+def _may_use_torch(frame: FrameType) -> bool:
+    owner, names = owner_of(frame.f_code.co_filename), frame.f_globals
+    if owner is Owner.PACKAGE:
+        return "torch" in names
+    return owner is Owner.USER or names.get("__name__") in _POOLS
 
 
 def checksum_of(tensor: Tensor) -> int:

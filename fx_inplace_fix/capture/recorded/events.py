@@ -8,14 +8,14 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...compat.torch_private import version_of
-from ...effects.calls import Op
+from ...effects.calls import Args, Kwargs, Op
 from ...ir.hazard import Cause
 from ...ir.site import Instruction, Spot, call_model, is_model_code
 from .entries import Call
@@ -25,7 +25,8 @@ Stack = tuple[Instruction, ...]
 """Where each frame of the user's and of installed packages stands, the innermost first."""
 
 
-class ModuleCall(NamedTuple):
+@dataclass(slots=True, eq=False)
+class ModuleCall:
     """The call of a module that an op is a part of."""
 
     module: nn.Module
@@ -68,7 +69,7 @@ class Save:
     is_activation: bool
     is_result: bool
     earlier_write: Write | None = None
-    """The last write to this memory before the save."""
+    """For a weight, the last write to it before the save."""
     write: Write | None = None
     """The write to blame if the tensor has changed."""
     is_write_seen: bool = False
@@ -94,10 +95,8 @@ class _Running(threading.local):
     """What this thread is in the middle of."""
 
     within: ModuleCall | None = None
-    function: Any = None
-    operands: Any = ()
-    written_version: int | None = None
-    """If the running op writes, the version of its target before that."""
+    op: tuple[Op | None, Args, Kwargs] = None, (), {}
+    """The running op and its arguments. Only a scope with a monitor notes them."""
     cause: Cause | None = None
     on_save: Callable[[Any], None] | None = None
     """Is shown each `SavedTensor` that the running op makes."""

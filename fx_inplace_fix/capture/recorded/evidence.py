@@ -2,63 +2,69 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from ...compat import torch_private as private
-from ...effects.calls import Op, tensors_in
+from ...effects.calls import Args, Kwargs, Op, tensors_in
 from ...effects.tensors import is_parameter, root_of, shares_memory, storages_of
+from ...effects.writes import written_by
 from ...ir.hazard import Cause
 from ...ir.site import spot
 from .checksums import checksum_of
 from .events import Save, Write, running, stack_now
-from .saved import SavedTensor, track_now
+from .saved import SavedTensor, memory_at
 
 
-def note_save(saved: SavedTensor, tensor: Tensor, has_other_threads: bool) -> None:
-    """Files `saved`, the record of `tensor`, with where it was saved."""
+def note_save(saved: SavedTensor, tensor: Tensor, has_other_threads: bool) -> Save:
+    """Gives `saved`, the record of `tensor`, the evidence of where it was saved."""
     root, within = root_of(tensor), running.within
+    function, args, kwargs = running.op
+    is_activation = not root.is_leaf
+    is_weight = not is_activation and is_parameter(root)
+    is_trained = is_weight and root.requires_grad
     save = saved.evidence = Save(
         saved.tensor,
         saved.version,
-        running.function,
-        spot(),
+        function,
+        spot(sys._getframe(2)),
         stack_now() if within is None else within.stack,
         within,
-        is_weight=root.requires_grad and is_parameter(root),
-        is_activation=not root.is_leaf,
-        is_result=not root.is_leaf and _is_result(tensor, root),
+        is_trained,
+        is_activation,
+        is_activation and function is not None and _is_result(tensor, root, function, args, kwargs),
     )
-    for memory in track_now(saved):
-        save.earlier_write = memory.last_write
-    if _may_change_unseen(tensor, root, has_other_threads):
+    if is_weight and not is_trained:
+        return save
+    # NumPy, another process or an unwatched thread could write without raising the version.
+    may_change_unseen = has_other_threads and not is_activation
+    for storage in storages_of(tensor):
+        may_change_unseen = may_change_unseen or not storage.resizable() or storage.is_shared()
+        if is_trained:
+            save.earlier_write = memory_at(storage).last_write
+    if may_change_unseen and tensor.is_cpu and (function is None or _is_operand(tensor, args)):
         save.checksum = checksum_of(tensor)
+    return save
 
 
-def _is_result(tensor: Tensor, root: Tensor) -> bool:
+def _is_result(tensor: Tensor, root: Tensor, function: Op, args: Args, kwargs: Kwargs) -> bool:
     """Asks the operands, because torch 2.14 cannot free a long chain of `grad_fn` objects."""
-    operands = [operand for operand in running.operands if isinstance(operand, Tensor)]
-    if not any(root is root_of(operand) for operand in operands):
-        return running.function is not None
-    return (
-        running.written_version is not None
-        and tensor is operands[0]
-        and (private.version_of(tensor) != running.written_version)
-    )
+    for operand in args:
+        if isinstance(operand, Tensor) and (operand is root or private.base_of(operand) is root):
+            # A write saves a clone of its target's old values, unless it reads them as `x.mul_(x)`.
+            written = written_by(function, args, kwargs) if tensor is args[0] else []
+            return (
+                any(target is tensor for target in written) and sum(a is tensor for a in args) == 1
+            )
+    return True
 
 
-def _may_change_unseen(tensor: Tensor, root: Tensor, has_other_threads: bool) -> bool:
-    """Whether NumPy, another process or an unwatched thread can write to `tensor`."""
-    if not tensor.is_cpu or (is_parameter(root) and not root.requires_grad):
-        return False
-    is_foreign = any(s.is_shared() or not s.resizable() for s in storages_of(tensor))
-    if not (is_foreign or (root.is_leaf and has_other_threads)):
-        return False
-    # A kernel also saves scratch space of its own, which it fills later.
-    operands = tensors_in(running.operands)
-    return running.function is None or any(shares_memory(tensor, other) for other in operands)
+def _is_operand(tensor: Tensor, args: Args) -> bool:
+    """A kernel also saves scratch space of its own, which it fills later."""
+    return any(shares_memory(tensor, operand) for operand in tensors_in(args))
 
 
 def note_write(

@@ -16,14 +16,15 @@ from ...compat import torch_private as private
 from ...compat.torch_private import torch_function_off
 from ...compat.tracing import any_autocast
 from ...effects.calls import Args, Kwargs, Op, short_name, tensors_in
-from ...effects.questions import QUESTIONS
 from ...effects.twins import Layout
 from ...effects.writes import SPLITS, unread_by, written_by
 from ...ir.site import Spot, path_in_torch, spot
 from ...ir.trace import Alias
 from ..models import runs_stock_forward
 from .entries import Call, Entered, Entry, Form, Left, MemoryId, Result, Seen, Write
+from .events import running
 from .module_copies import ModuleCopies, ModuleCopy, own_tensors
+from .saved import memories_of
 from .stacks import Stack, Stacks
 from .steps import LONGEST_STEP, Steps
 from .tensors import KnownTensors, memory_of
@@ -34,7 +35,6 @@ T = TypeVar("T")
 Run = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 _BACKWARD = Tensor.backward, torch.autograd.backward, torch.autograd.grad
-_NOT_OPS = QUESTIONS | {"grad", "grad_fn", "is_leaf", "_base", "_version", "_set_grad_enabled"}
 
 
 class _Thread(threading.local):
@@ -54,11 +54,17 @@ class RunLog:
 
     It sees them as the user's code does, above any repair. A fault in here ends the logging and
     goes to `on_error`, and the run goes on.
+
+    It rests while the run repeats healthy steps. A write that reaches a saved tensor wakes it
+    for good, and one entry then stands for the ops that made and saved that tensor.
     """
 
     def __init__(self, on_error: Callable[[Exception], object]) -> None:
         self.steps, self._module_copies = Steps(), ModuleCopies()
-        self.is_on = True
+        self.is_on = self.is_awake = True
+        self.has_gaps = False
+        """Whether it has ever rested."""
+        self._may_rest = True
         self.has_failed = False
         """Whether a call has raised since the last backward pass, and may have ended the run."""
         self._on_error = on_error
@@ -70,8 +76,24 @@ class RunLog:
         self._time = 0
         self._last_module: ModuleCopy | None = None
 
+    @property
+    def is_resting(self) -> bool:
+        return self.is_on and not self.is_awake
+
+    def set_resting(self, is_resting: bool) -> None:
+        is_resting = is_resting and self._may_rest
+        self.is_awake = self.is_on and not is_resting
+        self.has_gaps |= is_resting
+
+    def stay_awake(self) -> None:
+        """The later uses of a written tensor decide its repair, so none of them may be missed."""
+        self._may_rest, self.is_awake = False, self.is_on
+
+    def stop(self) -> None:
+        self.is_on = self.is_awake = False
+
     def op(self, run: Run, function: Op, args: Args, kwargs: Kwargs) -> Any:
-        if not self.is_on or _is_ignored(function):
+        if function in _BACKWARD:  # A pass is logged when the engine starts, without its ops.
             return run(function, args, kwargs)
         if self._thread.call is not None:
             self._safely(self._inner_op, function, args, kwargs)
@@ -81,7 +103,7 @@ class RunLog:
 
     def function(self, run: Run, function: Op, args: Args, kwargs: Kwargs) -> Any:
         """Logs `function.apply(*args)`."""
-        if not self.is_on or self._thread.call is not None:
+        if self._thread.call is not None:
             return run(function, args, kwargs)
         call = self._safely(self._begin, Form.FUNCTION, function, args, kwargs)
         return self._run(call, run, function, args, kwargs)
@@ -119,7 +141,8 @@ class RunLog:
             step.reaches_back_to = min(step.reaches_back_to, saver.step)
 
     def begin_backward(self, roots: Sequence[object]) -> None:
-        self._safely(self._begin, Form.READ, "backward", tuple(roots), {})
+        if self.is_awake:
+            self._safely(self._begin, Form.READ, "backward", tuple(roots), {})
 
     def end_backward(self) -> None:
         if self.is_on:
@@ -137,7 +160,7 @@ class RunLog:
             with torch_function_off():
                 return work(*args)
         except Exception as error:
-            self.is_on = False
+            self.stop()
             self._on_error(error)
             return None
 
@@ -199,8 +222,9 @@ class RunLog:
         at = stack.spot
         if at[2] is not None and _is_optimizers(at[2][0].co_filename):
             return None  # A step that comes too early is mended by moving it, which needs no trace.
-        call = self._begin(Form.OP, function, args, kwargs, stack)
         targets = written_by(function, args, kwargs)
+        self._catch_up(targets)
+        call = self._begin(Form.OP, function, args, kwargs, stack)
         if call is not None and targets:
             write = self._write(call, targets, unread_by(function, args, kwargs), at)
             write.layouts = dict(zip(call.operands, map(Layout.of, tensors_in((args, kwargs)))))
@@ -219,6 +243,27 @@ class RunLog:
                 if call.grad_enabled and tensor.requires_grad:
                     call.differentiable.append(seen)
             call.hooked = bool(call.differentiable) and _has_hooks(layer, private.BACKWARD_HOOKS)
+        return call
+
+    def _catch_up(self, targets: list[Tensor]) -> None:
+        """Logs the saves of these tensors that were made while the log was resting."""
+        for target in targets if self.has_gaps else ():
+            records = (saved for memory in memories_of(target) for saved in memory.saved())
+            saves = [saved.evidence for saved in records if saved.is_read and saved.evidence]
+            missed = [save for save in saves if save.call is None]
+            if missed:
+                call = self._made_earlier(target)
+                for save in missed:
+                    save.call = call
+
+    def _made_earlier(self, tensor: Tensor) -> Call | None:
+        """One entry for the ops that made `tensor` and saved it."""
+        if tensor.is_leaf or private.base_of(tensor) is not None or self._tensors.get(tensor):
+            return self._save(tensor)
+        call = self._begin(Form.READ, "an earlier op", (), {})
+        if call is not None:
+            self._end(call, ((), {}), tensor)
+            call.saves.append((memory_of(tensor), None))
         return call
 
     def _inner_op(self, function: Op, args: Args, kwargs: Kwargs) -> None:
@@ -259,6 +304,8 @@ class RunLog:
         # A hook may have kept the tensor even if the loop or another thread now writes to it.
         copied = thread.module or self._last_module
         model = None if copied is None else copied.root()
+        if thread.module is None and running.within is not None:  # It began while the log rested.
+            model = running.within.root
         write.holders, is_new = self._holders.find(target, seen, call.stack, model)
         if any(seen.memory is memory for memory in thread.arguments):
             write.holders.append(unknown_holder(seen, "the model's caller"))
@@ -311,12 +358,6 @@ class RunLog:
         fields = None if isinstance(output, Tensor) else getattr(output, "__dict__", None)
         tensors = [self._tensors[tensor] for tensor in tensors_in(fields or output)]
         self._add(Left(self._tensors[output] if isinstance(output, Tensor) else None, tensors))
-
-
-@cache
-def _is_ignored(function: Op) -> bool:
-    """A backward pass is logged when the engine starts, and its ops are not a part of it."""
-    return function in _BACKWARD or short_name(function) in _NOT_OPS
 
 
 @cache

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...compat import messages
@@ -21,12 +21,16 @@ from ...ir.advice import VERSION_ERROR
 from ...ir.hazard import REFUSED, Cause, Hazard, HazardLog, Kind, Unexamined
 from ...ir.site import Spot, place_of, spot
 from .blame import Blame, Finding, lines_of
-from .checksums import checksum_of
-from .events import Save, Write, running, stack_now
+from .checksums import checksum_of, other_threads_may_write
+from .events import ModuleCall, Save, Write, running, stack_now
 from .log import RunLog
 from .naming import Names
 from .passes import Passes, RunningPass
+from .repeats import Repeats
 from .saved import SavedTensor
+
+# After this many healthy steps, the log leaves out the ops of a step that repeats them.
+_LOGGED_STEPS = 2
 
 
 @dataclass
@@ -63,7 +67,7 @@ class Monitor:
         """Adds the lines that made the hazards' layers, which takes a later stage's parser."""
         self.run = RunLog(self._on_logging_error)
         """What has run, for the traces that patches are made from."""
-        self.has_other_threads = threading.active_count() > 1
+        self.has_other_threads = other_threads_may_write()
         self.has_seen_backward = False
         self.names = Names()
         self.made_in_inference: weakref.WeakKeyDictionary[Any, tuple[Any, Spot]]
@@ -71,22 +75,32 @@ class Monitor:
         """For the storage of each inference tensor, the op that made it and where."""
         self._passes: dict[int, BackwardPass] = {}
         self._blame = Blame(self.names)
-        self._history = Passes()
+        self._history, self._repeats = Passes(), Repeats()
         self._running: RunningPass | None = None
         self._root_gradients: Sequence[Any] = ()
+
+    def begin_model(self, call: ModuleCall) -> None:
+        """An outermost module is about to run. Whether that is routine decides what is logged."""
+        model = call.root
+        self.names.roots[model] = None
+        # Validation, and a loss that is made anew each time, do not tell one step from another.
+        if torch.is_grad_enabled() and private.has_parts(model):
+            is_routine = self._repeats.add(model, call.stack) >= _LOGGED_STEPS
+            self.run.set_resting(is_routine and not (self.keep_going or self.log.hazards))
 
     def begin_backward(self, roots: Sequence[Any], gradients: Sequence[Any]) -> None:
         """An outermost backward pass is about to start from `roots`, with these `gradients`."""
         self._root_gradients, self.has_seen_backward = gradients, True
         with self._examining("following the training loop"):
-            self._running = self._history.begin(roots)
+            self._running = self._history.begin(roots, self._repeats.fewest())
         self.run.begin_backward(roots)
 
     def close(self) -> None:
         """Lets go of a pass that an interrupt has cut short, whose graph would keep us alive."""
         self.on_hazard, self._running, self._root_gradients = None, None, ()
         self._passes.clear()
-        self.run.is_on = False
+        self._repeats.end_step(is_healthy=False)  # An error may have kept it from its backward.
+        self.run.stop()
 
     def is_root_gradient(self, gradient: Tensor) -> bool:
         """Whether the caller of backward holds `gradient`, and no other branch needs to."""
@@ -101,6 +115,7 @@ class Monitor:
             for key in list(self._passes):
                 self._report(self._passes.pop(key))
         self.run.end_backward()
+        self._repeats.end_step(is_healthy=error is None and not self.log.hazards)
         if error is None and self.on_backward is not None:
             self.on_backward()
 

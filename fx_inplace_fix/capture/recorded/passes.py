@@ -57,13 +57,13 @@ class Passes:
         """The last pass of each call."""
         self._latest: PassRecord | None = None
 
-    def begin(self, roots: Sequence[object]) -> RunningPass:
-        """Notes the pass that the calling code is about to run from `roots`."""
+    def begin(self, roots: Sequence[object], healthy_steps: int) -> RunningPass:
+        """Notes the pass that is about to run from `roots`, after `healthy_steps` like this one."""
         frames = users_frames()
         call = tuple((frame.f_code, frame.f_lasti) for frame in frames)
         last_time, previous = self.records.get(call), self._latest
         repeats = last_time.repeats + 1 if last_time else 0
-        holders = holders_in(frames) if repeats < _SEARCHED_PASSES else {}
+        holders = holders_in(frames) if max(repeats, healthy_steps) < _SEARCHED_PASSES else {}
         record = PassRecord(call, repeats, next_node_number(), holders)
         self.records[call] = self._latest = record
         return RunningPass(self, list(roots), frames, sys._getframe(1), record, last_time, previous)

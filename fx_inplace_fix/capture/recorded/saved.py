@@ -9,19 +9,20 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable
+from operator import call
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
+from ...compat.locks import locked
 from ...compat.torch_private import base_of, is_alias, tensors_using, version_of
 from ...effects.tensors import same_values, storages_of
 from .checksums import checksum_of
 from .events import Save, Write
 
 Copier = Callable[[Tensor], Tensor]
-_filing = threading.RLock()
+_filing = threading.RLock()  # Or another thread's write could pass a record that is half filed.
 
 
 class SavedTensor:
@@ -61,8 +62,11 @@ class SavedTensor:
 
     def preserve(self, copy: Copier) -> None:
         """Keeps the present values for backward, because a write is about to destroy them."""
-        self.tensor, self.is_copied = copy(self.alias()), True
-        self.version = version_of(self.tensor)
+        self.take(copy(self.alias()))
+
+    def take(self, copy: Tensor) -> None:
+        """Holds `copy` in place of the tensor that was saved."""
+        self.tensor, self.version, self.is_copied = copy, version_of(copy), True
         track(self)  # A backward that runs twice may write to the copy.
 
     def excuse(self, is_asked: bool) -> None:
@@ -166,26 +170,26 @@ class Memory:
         self.copies: dict[object, weakref.ref[Tensor]] = {}
         """Copies that earlier calls made for writes from outside, for later calls to share."""
 
-    def add(self, record: weakref.ref[SavedTensor]) -> None:
-        with _filing:
-            self.records.append(record)
-            if len(self.records) > self.room:  # A weight is saved in each step, and outlives all.
-                self.drop(set())
+    def add(self, saved: SavedTensor) -> None:
+        self.records.append(weakref.ref(saved))
+        if len(self.records) > self.room:  # A weight is saved in each step, and outlives all.
+            self.drop(set())
 
     def saved(self) -> list[SavedTensor]:
-        found = dict.fromkeys(record() for record in tuple(self.records))
-        return [saved for saved in found if saved is not None]
+        found = dict.fromkeys(map(call, self.records))
+        found.pop(None, None)
+        return list(found)  # type: ignore[arg-type]
 
+    @locked(_filing)
     def drop(self, done: set[SavedTensor]) -> None:
         """Forgets the records in `done`, and those that have ended."""
-        with _filing:
-            self.records = [weakref.ref(saved) for saved in self.saved() if saved not in done]
-            self.room = 2 * len(self.records) + 8
+        self.records = [weakref.ref(saved) for saved in self.saved() if saved not in done]
+        self.room = 2 * len(self.records) + 8
 
 
 _memories: weakref.WeakKeyDictionary[UntypedStorage, Memory] = weakref.WeakKeyDictionary()
 # Most models never write, so a record is filed under its storage only when some write asks.
-_unfiled: deque[weakref.ref[SavedTensor]] = deque()
+_unfiled: list[weakref.ref[SavedTensor]] = []
 _MOST_UNFILED, _RECENT = 2_000, 12
 
 
@@ -195,11 +199,10 @@ def track(saved: SavedTensor) -> None:
         _file_all()
 
 
-def track_now(saved: SavedTensor) -> list[Memory]:
-    memories = [memory_at(storage) for storage in storages_of(saved.tensor)]
-    for memory in memories:
-        memory.add(weakref.ref(saved))
-    return memories
+@locked(_filing)
+def track_now(saved: SavedTensor) -> None:
+    for storage in storages_of(saved.tensor):
+        memory_at(storage).add(saved)
 
 
 def memory_at(storage: UntypedStorage) -> Memory:
@@ -208,7 +211,8 @@ def memory_at(storage: UntypedStorage) -> Memory:
 
 def memories_of(tensor: Tensor) -> list[Memory]:
     """Those of its memories that have ever held a saved tensor."""
-    _file_all()
+    if _unfiled:
+        _file_all()
     return [memory for storage in storages_of(tensor) if (memory := _memories.get(storage))]
 
 
@@ -224,20 +228,18 @@ def recent_records(tensor: Tensor) -> list[SavedTensor] | None:
     holds that very object.
     """
     storage = tensor.untyped_storage()
+    others = tensors_using(storage) - 1
     if storage in _memories:
         return None
-    others = tensors_using(storage) - 1
-    found: list[SavedTensor] = []
     if not others:
-        return found
-    with _filing:
-        for position in range(1, min(len(_unfiled), _RECENT) + 1):
-            saved = _unfiled[-position]()
-            if type(saved) is SavedTensor and is_alias(saved.tensor, tensor):
-                found.append(saved)
-                if len(found) == others:
-                    is_counted_once = len({id(each.tensor) for each in found}) == others
-                    return found if is_counted_once else None
+        return []
+    found: dict[int, SavedTensor] = {}
+    for saved in map(call, _unfiled[: -_RECENT - 1 : -1]):
+        if type(saved) is SavedTensor and is_alias(saved.tensor, tensor):
+            if found.setdefault(id(saved.tensor), saved) is not saved:
+                break  # Two records share one tensor, so the count proves nothing.
+            if len(found) == others:
+                return list(found.values())
     return None
 
 
@@ -247,9 +249,13 @@ def forget(storage: UntypedStorage) -> None:
     _memories.pop(storage, None)
 
 
+@locked(_filing)
 def _file_all() -> None:
-    with _filing:  # Or another thread's write could pass a record that is half filed.
-        while _unfiled:
-            saved = _unfiled.popleft()()
-            if saved is not None and hasattr(saved, "tensor"):  # An offloaded one is filed already.
-                track_now(saved)
+    records = _unfiled.copy()
+    for saved in filter(None, map(call, records)):
+        if hasattr(saved, "tensor"):  # An offloaded one is filed already.
+            for storage in storages_of(saved.tensor):
+                memory_at(storage).add(saved)
+    # They leave the list last, so that a thread which finds it empty can do without the lock.
+    if _unfiled[:1] == records[:1]:  # Else a finalizer has come in between, and filed them.
+        del _unfiled[: len(records)]
