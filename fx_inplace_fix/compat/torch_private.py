@@ -83,6 +83,12 @@ def top_hooks() -> Any:
     return _autograd._top_saved_tensors_default_hooks(False)
 
 
+def saves_plainly() -> bool:
+    """Whether no hook, ban, transform or tangent has a part in what autograd saves now."""
+    is_hooked = top_hooks() is not None or why_hooks_are_forbidden() is not None
+    return not (is_hooked or in_func_transform() or in_forward_mode())
+
+
 def is_ban_of_transforms(message: str) -> bool:
     """Whether it is `torch.func` that has forbidden saved-tensor hooks with this message."""
     return message.startswith("torch.func")
@@ -123,13 +129,6 @@ def node_number(node: Any) -> int:
 
 def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def read_saved_tensors(node: Any) -> None:
-    """Unpacks what `node` saved, which runs autograd's version check."""
-    for name in dir(node):
-        if name.startswith("_raw_saved_"):
-            getattr(node, "saved_tensors" if name == "_raw_saved_tensors" else name[4:])
 
 
 def in_forward_mode() -> bool:
@@ -269,6 +268,9 @@ GLOBAL_HOOKS = [
 ]
 
 
+parameter_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+
+
 def has_parts(module: nn.Module) -> bool:
     """Whether it has a child or a parameter."""
     return bool(module._modules or module._parameters)
@@ -279,9 +281,19 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return any(state.get(name) for name in FORWARD_HOOKS) or any(GLOBAL_HOOKS[:2])
 
 
+_own_hooks = 0
+
+
+def add_prehook(node: Any, hook: Callable[[Any], None]) -> None:
+    """Registers a hook of our own on an autograd node, which `hooks_registered` leaves out."""
+    global _own_hooks
+    node.register_prehook(hook)
+    _own_hooks += 1
+
+
 def hooks_registered() -> int:
-    """A number that grows whenever any hook is registered."""
-    return RemovableHandle.next_id
+    """A number that changes whenever other code registers any hook."""
+    return RemovableHandle.next_id - _own_hooks
 
 
 def backward_hooks_of(module: nn.Module) -> tuple[list[Any], list[Any], list[Any]]:

@@ -22,12 +22,17 @@ from torch import Tensor, nn
 
 from ..backends.runtime.guard import call_guarded
 from ..backends.runtime.optimizers import count_steps_of
-from ..backends.runtime.version_check import VersionSnapshot
+from ..backends.runtime.savers import SaverPlan
+from ..backends.runtime.version_check import (
+    VersionSnapshot,
+    differentiable_outputs,
+    has_room_for_snapshot,
+)
 from ..capture.models import FunctionModel, forward_of
 from ..capture.symbolic.signature import Call, Signature
 from ..capture.symbolic.tracer import collection_paused
 from ..compat import torch_private as private
-from ..effects.calls import Args, Kwargs, tensors_in
+from ..effects.calls import Args, Kwargs
 from ..errors import report_internal_error
 from ..ir.hazard import Cause
 from ..pipeline import Analysis, specialize, trace_any_shape
@@ -38,6 +43,9 @@ Method = Callable[..., Any]
 logger = logging.getLogger("fx_inplace_fix")
 # No trace sees these, so a model that has one keeps the guard around its graph.
 _UNTRACED_CAUSES = frozenset({Cause.OVERLAP, Cause.INFERENCE_TENSOR, Cause.BACKWARD_WRITE})
+# A snapshot only improves an error, and a misplaced step shows early. So in a long run, only the
+# first few calls of each rollout pay for one.
+_EARLY_CALLS, _FEW_SNAPSHOTS = 200, 4
 
 
 class _Calls(threading.local):
@@ -61,7 +69,9 @@ class Dispatcher:
         self._awaits_trace = False
         self._forward_hooks = -1, False
         self._logged: str | None = None
-        self._calls = _Calls()
+        self._calls, self._unguarded_calls = _Calls(), 0
+        self._plans: dict[tuple[str, bool], SaverPlan] = {}
+        """For guarded calls, by the method's name and the model's mode."""
         count_steps_of(self)
 
     def convert(self, examples: Call | None) -> None:
@@ -112,13 +122,21 @@ class Dispatcher:
         return self.call_guarded(method, args, kwargs)
 
     def call_guarded(self, method: Method, args: Args, kwargs: Kwargs) -> Any:
-        return self._guarded(method, args, kwargs)[0]
+        return self._guarded(method, args, kwargs, self._plan_for(method))[0]
 
-    def _guarded(self, method: Method, args: Args, kwargs: Kwargs) -> tuple[Any, set[Cause]]:
+    def _plan_for(self, method: Method) -> SaverPlan:
+        key = getattr(getattr(method, "func", method), "__name__", ""), self.model.training
+        return self._plans.get(key) or self._plans.setdefault(key, SaverPlan(self.model))
+
+    def _guarded(
+        self, method: Method, args: Args, kwargs: Kwargs, plan: SaverPlan | None
+    ) -> tuple[Any, set[Cause]]:
         was_running, has_hooks = self._calls.is_running, self._has_forward_hooks()
         try:
             self._calls.is_running = True
-            return call_guarded(method, args, kwargs, self.model, self.outside_writes, has_hooks)
+            return call_guarded(
+                method, args, kwargs, self.model, self.outside_writes, has_hooks, plan
+            )
         finally:
             self._calls.is_running = was_running
 
@@ -141,7 +159,7 @@ class Dispatcher:
             output, difference = expected.compare(self.model, values, call)
             return output
 
-        output, causes = self._guarded(compared, args, kwargs)
+        output, causes = self._guarded(compared, args, kwargs, None)
         if difference is not None:
             self.specializations = [s for s in self.specializations if s is not specialization]
             self._obstacle = f"its graph differs from a real call: {difference}"
@@ -156,17 +174,18 @@ class Dispatcher:
         self, specialization: Specialization, method: Method, args: Args, kwargs: Kwargs
     ) -> Any:
         if self.outside_writes or specialization.needs_guard:
-            return self._guarded(method, args, kwargs)[0]
+            return self._guarded(method, args, kwargs, None)[0]
         first_node, was_running = private.next_node_number(), self._calls.is_running
         try:
             self._calls.is_running = True
             output = method(*args, **kwargs)
         finally:
             self._calls.is_running = was_running
-        if specialization.saved_weights and not private.in_func_transform():
-            outputs = tensors_in(getattr(output, "__dict__", None) or output)
+        self._unguarded_calls += 1
+        is_watched = self._unguarded_calls < _EARLY_CALLS or has_room_for_snapshot(_FEW_SNAPSHOTS)
+        if is_watched and specialization.saved_weights and not private.in_func_transform():
             snapshot = VersionSnapshot(tensors_at(specialization.saved_weights), first_node)
-            snapshot.watch([tensor for tensor in outputs if tensor.requires_grad])
+            snapshot.watch(differentiable_outputs(output))
         return output
 
     def _traced(self, examples: Call | None, specialized: bool) -> list[Specialization]:

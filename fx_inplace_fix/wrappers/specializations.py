@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, fx, nn
 
-from ..backends.runtime.hooks import any_tensor_is_saved
+from ..backends.runtime.unhooked import adopt_before_write, any_tensor_is_saved
 from ..capture.recorded.saved import is_saved
 from ..capture.symbolic.match import ExpectedCall
 from ..capture.symbolic.preconditions import Location
@@ -85,7 +85,7 @@ class Specialization:
             return True
         state = tensors_at(self.written_state)
         written = [tensors[position] for position in self.written_inputs]
-        if any_tensor_is_saved() and any(map(is_saved, state + written)):
+        if any_tensor_is_saved() and any(map(_is_saved, state + written)):
             return False
         if not set(map(storage_of, tensors)).isdisjoint(map(storage_of, state)):
             return False
@@ -106,6 +106,11 @@ def specializations_of(
     for each in found:  # As a train call moves the statistics that an eval call saved.
         each.needs_guard |= any((id(table), key) in written for table, key in each.saved_state)
     return found
+
+
+def _is_saved(target: Tensor) -> bool:
+    adopt_before_write(target)
+    return is_saved(target)
 
 
 def tensors_at(locations: list[Location]) -> list[Tensor]:

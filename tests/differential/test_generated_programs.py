@@ -15,6 +15,7 @@ from hypothesis import HealthCheck, assume, given, seed, settings
 from programs import load, loss_of, programs, two_calls
 
 from fx_inplace_fix import InplaceError, analyze, copy_on_write, make_autograd_safe, pipeline
+from fx_inplace_fix.backends.runtime.savers import SaverPlan
 from fx_inplace_fix.backends.source.files import write_changes
 from fx_inplace_fix.compat.messages import is_refusal
 from fx_inplace_fix.examine.diagnosis import diagnosis
@@ -141,6 +142,12 @@ def guarded(path):
     return outcome_in_tier(make_autograd_safe(model), "guard", on_other_thread=True)
 
 
+def unforeseen(path):
+    """Both calls follow a plan that names no saver, so that each write comes late."""
+    with mock.patch.object(SaverPlan, "_watched", SaverPlan._planned):
+        return guarded(path)
+
+
 def patched(path, source, patch):
     """The outcome in plain PyTorch, if `patch` mends the whole program."""
     if patch.left or not patch.changes:
@@ -180,6 +187,7 @@ def check_program(path, source):
         "graph": lambda: converted(path, source),
         "exact graph": lambda: converted(path, source, example_inputs()[0].clone()),
         "guard": lambda: guarded(path),
+        "late writes": lambda: unforeseen(path),
         "copy_on_write": lambda: outcome(load(path), copy_on_write),
         "patch": lambda: patched(path, source, patch_from_examples(path)),
         "recorded patch": lambda: patched(path, source, patch_from_a_run(path)),

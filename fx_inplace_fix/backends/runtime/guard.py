@@ -12,6 +12,7 @@ from ...ir.hazard import Cause
 from .handlers import new_scope
 from .policy import Policy
 from .refused import call_converted
+from .savers import SaverPlan
 
 
 @contextmanager
@@ -32,6 +33,7 @@ def call_guarded(
     model: object,
     outside_writes: bool,
     has_forward_hooks: bool,
+    plan: SaverPlan | None,
 ) -> tuple[Any, set[Cause]]:
     """Calls a method of `model`. Returns its output, and what it has needed the guard for."""
     scope = new_scope(Policy(True, outside_writes), watches_modules=has_forward_hooks)
@@ -43,4 +45,5 @@ def call_guarded(
         with private.torch_function_off():
             return scope.refused.hand_over(output, (args, kwargs, model))
 
-    return scope.run(work, is_lazy=True), scope.state.causes
+    output = scope.run(work, is_lazy=True) if plan is None else plan.run(scope, work)
+    return output, scope.state.causes

@@ -30,6 +30,7 @@ from .hooks import foreign_hooks
 from .policy import Policy, ScopeState
 from .refused import is_in_model
 from .scope import Scope, Steps, current_scope
+from .unhooked import adopt_all
 from .writes import PendingWrite
 
 _module_calls = count()
@@ -49,7 +50,11 @@ def new_scope(
 
 def _in_scope(handler: Callable[..., Any]) -> Handler:
     def handle(proceed: Handler, /, *args: Any, **kwargs: Any) -> Any:
-        return handler(current_scope(), proceed, *args, **kwargs)
+        scope = current_scope()
+        if scope is None:  # Another thread has just closed it.
+            return proceed(*args, **kwargs)
+        scope.mode.hook_all()
+        return handler(scope, proceed, *args, **kwargs)
 
     private.never_compile(handle, handler)
     return handle
@@ -273,6 +278,8 @@ def _on_resize(scope: Scope, resize: Handler, storage: torch.UntypedStorage, siz
 
 
 def _on_thread_start(scope: Scope, start: Handler, thread: Thread) -> None:
+    if scope.policy.repairs:
+        adopt_all()  # The new thread could not do that before a write of its own.
     run, helper_of = thread.run, scope if is_in_model() else None
 
     def run_in_scope() -> None:

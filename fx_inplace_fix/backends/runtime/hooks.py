@@ -24,9 +24,9 @@ from ...capture.recorded.saved import (
     track_now,
 )
 from ...compat import torch_private as private
-from ...compat.torch_private import is_transformed, torch_function_off, version_of
+from ...compat.torch_private import is_transformed, modes_active, torch_function_off, version_of
 from ...effects.calls import tensors_in
-from ...effects.tensors import is_ordinary, root_of, shares_memory, storage_of
+from ...effects.tensors import PLAIN_TYPES, is_ordinary, root_of, shares_memory, storage_of
 from ...errors import InplaceError
 from ...ir.advice import OUTSIDE_WRITE_CHOICES
 from ...ir.hazard import Cause
@@ -40,8 +40,7 @@ _BACKWARD_WRITE = Cause.BACKWARD_WRITE
 _packs_in_use: weakref.WeakSet[Callable[[Tensor], Any]] = weakref.WeakSet()
 
 
-def any_tensor_is_saved() -> bool:
-    """Whether a graph that some scope has built may still await its backward pass."""
+def any_pack_is_in_use() -> bool:
     return bool(_packs_in_use)
 
 
@@ -120,9 +119,14 @@ class SavedTensorHooks:
 
     def _own(self) -> Hooks:
         policy, register = self.policy, self.register
-        repairs, monitors = policy.repairs, policy.monitors
+        repairs, monitors, exported = policy.repairs, policy.monitors, self.exported
+        only_tracks = not (monitors or self.may_be_sharded) and self.exposed is None
 
         def pack(tensor: Tensor) -> SavedTensor:
+            is_unwatched = only_tracks and not (exported or running.on_save or modes_active())
+            if is_unwatched and _is_plain(tensor):  # Then `register` would do no more than this.
+                track(saved := SavedTensor(tensor, repairs))
+                return saved
             with torch_function_off():
                 if is_transformed(tensor):
                     return self._pack_transformed(tensor)
@@ -207,6 +211,10 @@ class SavedTensorHooks:
             track_now(saved)
             saved.let_go()
         return saved
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in PLAIN_TYPES and not (is_transformed(tensor) or tensor.is_complex())
 
 
 def _checked(saved: SavedTensor, policy: Policy) -> Tensor:

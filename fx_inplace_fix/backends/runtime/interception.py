@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,13 +14,9 @@ from torch.overrides import TorchFunctionMode
 from ...capture.recorded.events import running
 from ...capture.recorded.saved import SavedTensor, is_saved
 from ...compat import torch_private as private
-from ...effects.calls import Args, Kwargs, Op, name_of, short_name, slots_of, tensors_in
-from ...effects.questions import AUTOGRAD_STATE, QUESTIONS
+from ...effects.calls import Args, Kwargs, Op, tensors_in
 from ...effects.tensors import PLAIN_TYPES, shares_memory
 from ...effects.writes import (
-    MAKES_LEAF,
-    SPLITS,
-    finder_for,
     is_collective,
     is_recorded,
     unread_by,
@@ -30,98 +25,81 @@ from ...effects.writes import (
 from ...ir.hazard import Cause
 from .causes import inference_tensor
 from .failures import second_try
+from .hooks import SavedTensorHooks
+from .op_hooks import OpHooks, Savers
 from .policy import ScopeState
 from .refused import RefusedWrites
+from .roles import IN_PLACE, PLAIN, QUESTION, SWITCHED, Role, role_of
 from .writes import PendingWrite, assign_data, export, preserve_recent, reaches_nothing
 
-_BACKWARD = Tensor.backward, torch.autograd.backward, torch.autograd.grad
-_EXPORTS = frozenset({"numpy", "__array__", "__dlpack__"})
-
-
-class _Role(Enum):
-    QUESTION = "asks about a tensor, and reads no values"
-    PLAIN = "only reads its operands"
-    IN_PLACE = "writes to its first operand"
-    SWITCHED = "does so if it is given `inplace=True`"
-    WRITER = "may write to some"
-    SOURCE = "makes tensors that may refuse a write"
-    EXPORT = "hands memory to code that no mode sees"
-    SET_DATA = "gives a tensor other memory"
-    BACKWARD = "starts a backward pass"
-
-
-class _Roles(dict[Any, _Role]):
-    def __missing__(self, function: Op) -> _Role:
-        return self.setdefault(function, _role_of(function))
-
-
-def _role_of(function: Op) -> _Role:
-    name = short_name(function)
-    if function in _BACKWARD:
-        return _Role.BACKWARD
-    if name in QUESTIONS | AUTOGRAD_STATE:
-        return _Role.QUESTION
-    if name in SPLITS | MAKES_LEAF:
-        return _Role.SOURCE
-    if name in _EXPORTS:
-        return _Role.EXPORT
-    if name == "data =":
-        return _Role.SET_DATA
-    if finder_for(function) is None:
-        return _Role.PLAIN
-    if name_of(function).startswith("Tensor."):
-        return _Role.IN_PLACE
-    return _Role.SWITCHED if "inplace" in slots_of(function, (), {}) else _Role.WRITER
-
-
-_roles = _Roles()
-# Each op is compared with these, and a global is found faster than a member of an enum.
-_QUESTION, _PLAIN = _Role.QUESTION, _Role.PLAIN
-_IN_PLACE, _SWITCHED = _Role.IN_PLACE, _Role.SWITCHED
+T = TypeVar("T")
 
 
 class WriteInterception(TorchFunctionMode):
     """Sends each op of a scope on its way. Most only read, and pass straight through."""
 
-    def __init__(
-        self, state: ScopeState, refused: RefusedWrites, on_closed: Callable[[], None]
-    ) -> None:
+    def __init__(self, state: ScopeState, refused: RefusedWrites, hooks: SavedTensorHooks) -> None:
         super().__init__()
         self.state, self.refused, self.views = state, refused, refused.views
         self.monitors, self.may_repair = state.policy.monitors, state.policy.may_repair
         self.run_log = state.policy.run_log
-        self.is_open = True
-        self.on_closed = on_closed
-        """Tidies up in a thread that has outlived the scope, which only that thread can do."""
+        self.hooks, self.is_open = hooks, True
+        self.notes_ops = bool(self.monitors)
+        """Whether a save can ask `running` for its op."""
+        self._passing: set[Op] = set()
+        """The functions that are known to need nothing from this scope."""
+        self.savers: Savers = {}
+        self.op_hooks: OpHooks | None = None
+        """Only a planned call has these, in place of hooks for the whole scope."""
+
+    def hook_only(self, savers: Savers) -> None:
+        """Makes this a planned call. Call it before the scope begins."""
+        self.savers, self.op_hooks = savers, OpHooks(savers, self.hooks.over(None))
+
+    def hook_all(self) -> None:
+        """Hooks every save from here on, if the scope has not done so anyway."""
+        self.state.needs_all_saves, self.savers = True, {}
+        if self.op_hooks is not None:
+            self.op_hooks.hook_all()
+
+    def close(self) -> None:
+        self.is_open, self._passing = False, set()
 
     def __torch_function__(
         self, function: Op, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        """Runs for every op, where each further call would show in the time of a step."""
         if is_dynamo_compiling():
             return function(*args, **(kwargs or {}))
-        if not self.is_open:
-            self.on_closed()
-            return function(*args, **(kwargs or {}))
-        role = _roles[function]
         try:
-            if self.monitors and role is not _QUESTION:
+            if function in self._passing and not (kwargs or self.views.redirecting):
+                return function(*args)
+            role = role_of(function)
+            if not self.is_open:
+                self.hooks.pop()  # A thread that has outlived the scope must tidy up by itself.
+                return function(*args, **(kwargs or {}))
+            if self.notes_ops and role is not QUESTION:
                 return self._monitored(role, function, args, kwargs or {})
-            if kwargs or (role is not _PLAIN and role is not _QUESTION) or self.views.redirecting:
-                return self._call(function, args, kwargs or {})
-            return function(*args)
+            if function in self.savers and self.op_hooks is not None:
+                return self.op_hooks.run_saver(self._call, function, args, kwargs or {})
+            if role is PLAIN or role is QUESTION:
+                self._passing.add(function)
+            return self._call(function, args, kwargs or {})
         except RuntimeError as error:
+            if not self.is_open:
+                raise
             arguments = second_try(self.state, error, function, args, kwargs or {})
             if arguments is None:
                 raise
         return self._call(function, *arguments)
 
-    def _monitored(self, role: _Role, function: Op, args: Args, kwargs: Kwargs) -> Any:
+    def _monitored(self, role: Role, function: Op, args: Args, kwargs: Kwargs) -> Any:
         outer, log = running.op, self.run_log
         try:
             running.op = function, args, kwargs
             if log is not None and log.is_awake:
                 result = log.op(self._call, function, args, kwargs)
-            elif kwargs or role is not _PLAIN or self.views.redirecting:
+            elif kwargs or role is not PLAIN or self.views.redirecting:
                 result = self._call(function, args, kwargs)
             else:
                 result = function(*args)
@@ -132,21 +110,43 @@ class WriteInterception(TorchFunctionMode):
         return result
 
     def _call(self, function: Op, args: Args, kwargs: Kwargs) -> Any:
-        role, refused = _roles[function], self.refused
-        if not (self.views.redirecting or (kwargs and _has_special_keyword(kwargs))):
-            is_off = role is _SWITCHED and kwargs.get("inplace") is False
-            if is_off or role is _PLAIN or role is _QUESTION:
+        role = role_of(function)
+        is_special = kwargs and (kwargs.get("out") is not None or "requires_grad" in kwargs)
+        if is_special or self.views.redirecting:
+            return self._call_carefully(role, function, args, kwargs)
+        if (
+            role is PLAIN
+            or role is QUESTION
+            or (role is SWITCHED and kwargs.get("inplace") is False)
+        ):
+            return function(*args, **kwargs)
+        if args and (role is IN_PLACE or (role is SWITCHED and kwargs.get("training", True))):
+            operands = (*args[1:], *kwargs.values()) if kwargs else args[1:]
+            if self._is_ready(function, args[0], operands):
                 return function(*args, **kwargs)
-            is_simple = role is _IN_PLACE or (role is _SWITCHED and kwargs.get("training", True))
-            if is_simple and self._takes_short_way(function, args, kwargs):
-                return function(*args, **kwargs)
-        if role is _Role.BACKWARD:  # Gradients are asked for the leaf itself.
+        return self._call_carefully(role, function, args, kwargs)
+
+    def _is_ready(self, function: Op, target: Any, operands: Args) -> bool:
+        """Makes a write to `target` safe in one of two short ways, if either applies."""
+        if self.state.before_write or type(target) not in PLAIN_TYPES:
+            return False
+        if not target.is_leaf:
+            return preserve_recent(target, operands, not self.monitors)
+        if self.views.views or is_recorded(function, (target, *operands), {}):
+            return False
+        return reaches_nothing(self.state, function, target)
+
+    def _call_carefully(self, role: Role, function: Op, args: Args, kwargs: Kwargs) -> Any:
+        refused = self.refused
+        if role is Role.BACKWARD:  # Gradients are asked for the leaf itself.
             args = (refused.redirected(args[0]), *args[1:])
             return function(*args, **kwargs)
         args, kwargs = refused.arguments(self.state, function, args, kwargs)
-        if role is _Role.SET_DATA:
+        if role is Role.SET_DATA or role is Role.EXPORT:
+            self.hook_all()
+        if role is Role.SET_DATA:
             return assign_data(self.state, args[0], args[1], lambda: function(*args))
-        if role is _Role.EXPORT:
+        if role is Role.EXPORT:
             export(self.state, args[0])
         targets = written_by(function, args, kwargs)
         if not targets:
@@ -156,19 +156,12 @@ class WriteInterception(TorchFunctionMode):
             return result
         is_ordinary = kwargs.get("out") is None and self.views.is_ordinary_write(targets)
         if is_ordinary or not self.may_repair:
-            return self._perform(function, args, kwargs, targets=targets)
-        return refused.write(self.state, self._perform, (function, args, kwargs), targets)
+            return self._hooked(self._perform, function, args, kwargs, None, targets)
+        call = function, args, kwargs
+        return self._hooked(refused.write, self.state, self._perform, call, targets)
 
-    def _takes_short_way(self, function: Op, args: Args, kwargs: Kwargs) -> bool:
-        """Whether all is safe for a write to the first operand, at little cost."""
-        if self.state.before_write or not args or type(args[0]) not in PLAIN_TYPES:
-            return False
-        target, operands = args[0], (*args[1:], *kwargs.values()) if kwargs else args[1:]
-        if not target.is_leaf:
-            return preserve_recent(target, operands, may_copy=not self.monitors)
-        if self.views.views or is_recorded(function, args, kwargs):
-            return False
-        return reaches_nothing(self.state, function, target)
+    def _hooked(self, write: Callable[..., T], *args: Any) -> T:
+        return write(*args) if self.op_hooks is None else self.op_hooks.run_write(write, *args)
 
     def _perform(
         self,
@@ -207,10 +200,6 @@ class WriteInterception(TorchFunctionMode):
 
 
 private.never_compile(WriteInterception.__torch_function__)
-
-
-def _has_special_keyword(kwargs: Kwargs) -> bool:
-    return kwargs.get("out") is not None or "requires_grad" in kwargs
 
 
 def _needs_log(target: Tensor) -> bool:

@@ -68,6 +68,8 @@ class ScopeState:
     """The memory that was handed to NumPy or DLPack in the scope."""
     causes: set[Cause] = field(default_factory=set)
     """What has needed the guard, apart from plain copies."""
+    needs_all_saves: bool = False
+    """Whether something has run, such as a checkpoint, that no plan of savers can describe."""
     before_write: list[Callable[[Tensor, Any], None]] = field(default_factory=list)
     """Each is shown the target and the op of every write, before it happens."""
 

@@ -18,10 +18,11 @@ from ...compat.patches import SET_ATTRIBUTE, Handler, Intercepted, Interception,
 from .contexts import track_attributes
 from .copies import protect_from_outside
 from .failures import explain_escaped
-from .hooks import SavedTensorHooks, any_tensor_is_saved, foreign_hooks
+from .hooks import SavedTensorHooks, foreign_hooks
 from .interception import WriteInterception
 from .policy import Policy, ScopeState
 from .refused import RefusedWrites
+from .unhooked import any_tensor_is_saved
 
 T = TypeVar("T")
 Steps = Generator[None, None, None]
@@ -78,11 +79,11 @@ class Scope:
             RefusedWrites() if parent is None or self.owns_stand_ins else parent.refused
         )
         self.hooks = SavedTensorHooks(state)
-        self.mode = WriteInterception(state, self.refused, self.hooks.pop)
+        self.mode = WriteInterception(state, self.refused, self.hooks)
         self.patches = Intercepted(handlers)
         # A patch of `Tensor` slows every op down for a while, so this one waits for its need.
         self.complex_patch = Intercepted({SET_ATTRIBUTE: assign_visibly})
-        self.hooks.on_complex = self.complex_patch.__enter__
+        self.hooks.on_complex = self._on_complex
         state.before_write = parent.state.before_write if parent and not is_in_backward else []
         self.checkpoints: weakref.WeakSet[Steps] = weakref.WeakSet()
         self.threads: list[Scope] = []
@@ -130,10 +131,13 @@ class Scope:
 
     def _enter(self, is_lazy: bool) -> None:
         is_idle = is_lazy and not (torch.is_grad_enabled() or any_tensor_is_saved())
+        if self.outer is not None:
+            self.outer.mode.hook_all()
         _active.scope = self
         self.patches.__enter__()
         # Where the user, and not `torch.func`, forbids hooks, autograd's own checks stay on.
-        if self._ban is None or private.is_ban_of_transforms(self._ban):
+        is_allowed = self._ban is None or private.is_ban_of_transforms(self._ban)
+        if is_allowed and self.mode.op_hooks is None:
             private.allow_hooks()
             private.push_hooks(*self.hooks.over(foreign_hooks(private.top_hooks())))
         if self._replaced is not None:
@@ -142,6 +146,10 @@ class Scope:
             running.on_save = self._wake
         else:
             private.add_mode(self.mode)
+
+    def _on_complex(self) -> None:
+        self.state.needs_all_saves = True
+        self.complex_patch.__enter__()
 
     def _wake(self, _: object) -> None:
         running.on_save = self._on_save
@@ -190,7 +198,7 @@ class Scope:
 
     def close(self) -> None:
         """Ends what other threads can feel: the patches, and the scopes of running threads."""
-        self.mode.is_open = False
+        self.mode.close()
         self.hooks.on_complex = None
         self.patches.__exit__()
         self.complex_patch.__exit__()

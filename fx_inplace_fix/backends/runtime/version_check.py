@@ -8,15 +8,27 @@ from typing import Any
 
 from torch import Tensor
 
+from ...compat import slots
 from ...compat import torch_private as private
+from ...effects.calls import tensors_in
 from ...effects.tensors import root_of
 from ...errors import InplaceError
 from ...ir.advice import OUTSIDE_WRITE_CHOICES, VERSION_ERROR
 
 # Torch 2.14 frees a node that Python has seen by recursion, and a long chain of them overflows the
 # stack. So only this many calls, and outputs of each, are watched. Others get PyTorch's own error.
-_MOST = 48
+MOST_WATCHED = 48
 _watching: weakref.WeakSet[VersionSnapshot] = weakref.WeakSet()
+
+
+def has_room_for_snapshot(most: int = MOST_WATCHED) -> bool:
+    return len(_watching) < most
+
+
+def differentiable_outputs(output: object) -> list[Tensor]:
+    """The tensors with a graph in what a call has returned, which may be an object with fields."""
+    tensors = tensors_in(getattr(output, "__dict__", None) or output)
+    return [tensor for tensor in tensors if not tensor.is_leaf]
 
 
 class VersionSnapshot:
@@ -32,14 +44,17 @@ class VersionSnapshot:
         self.backward_id: int | None = None
         self.has_moved = False
         self.checked: set[int] = set()
+        self.outputs_left = 0
+        """How many of the watched nodes no backward pass has freed yet."""
 
     def watch(self, outputs: Sequence[Tensor]) -> None:
-        if len(_watching) >= _MOST:
+        if not has_room_for_snapshot():
             return
         _watching.add(self)
-        for node in {root_of(output).grad_fn for output in outputs[-_MOST:]}:
+        for node in {root_of(output).grad_fn for output in outputs[-MOST_WATCHED:]}:
             if node is not None and private.node_number(node) >= self.first_node:
-                node.register_prehook(self._check)
+                private.add_prehook(node, self._check)
+                self.outputs_left += 1
 
     def _check(self, gradients: Any) -> None:
         if self.backward_id != private.backward_id():  # Once a pass, however many outputs it has.
@@ -48,6 +63,7 @@ class VersionSnapshot:
         if self.has_moved:
             self._run_version_checks(private.running_node())
         if not private.backward_keeps_graph():
+            self.outputs_left -= 1
             _watching.discard(self)
 
     def _run_version_checks(self, start: Any) -> None:
@@ -65,7 +81,7 @@ class VersionSnapshot:
             self.checked.add(number)
             pending += [parent for parent, _ in node.next_functions]
             try:
-                private.read_saved_tensors(node)
+                slots.read_saved_tensors(node)
             except RuntimeError as error:
                 if VERSION_ERROR in str(error):
                     found = str(error).partition(" Hint:")[0]

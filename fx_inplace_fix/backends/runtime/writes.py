@@ -49,6 +49,7 @@ from ...effects.tensors import (
 from ...ir.hazard import Cause
 from .copies import Copies, protect
 from .policy import ScopeState
+from .unhooked import adopt_before_write
 
 T = TypeVar("T")
 # Each write looks at the tensors that earlier ones have spared, so their number must be bounded.
@@ -109,7 +110,7 @@ class PendingWrite:
 
     def keep_old_data(self, tensor: Tensor) -> None:
         """For `tensor.data = ...`, which only the records that hold this very object would feel."""
-        for memory in memories_of(tensor):
+        for memory in _memories_before_write(self.state, tensor):
             for saved in memory.saved():
                 if saved.alias() is not tensor or not saved.is_read or saved.is_stale():
                     continue
@@ -132,7 +133,7 @@ class PendingWrite:
         for callback in list(self.state.before_write):
             callback(target, self.function)
         self.is_recorded |= target.requires_grad and torch.is_grad_enabled()
-        memories = memories_of(target)
+        memories = _memories_before_write(self.state, target)
         if not target.is_inference():
             self.targets.append((target, version_of(target)))
         if self.policy.monitors:
@@ -248,13 +249,19 @@ def reaches_nothing(state: ScopeState, function: Op, target: Tensor) -> bool:
     """
     if target.is_inference() or private.in_forward_mode():
         return False
-    memories = memories_of(target)
+    memories = _memories_before_write(state, target)
     for memory in memories:
         if memory.saved():
             return False
     for memory in memories if state.policy.monitors else ():
         memory.last_write = note_write(function, None, None, is_recorded=False, hits=False)
     return True
+
+
+def _memories_before_write(state: ScopeState, target: Tensor) -> list[Memory]:
+    if state.policy.repairs:
+        adopt_before_write(target)
+    return memories_of(target)
 
 
 def _tangents_of(targets: Sequence[Tensor]) -> list[Tensor]:
@@ -294,7 +301,7 @@ def export(state: ScopeState, tensor: Tensor) -> None:
     """
     with private.torch_function_off():
         repairs = state.policy.repairs
-        for memory in memories_of(tensor):
+        for memory in _memories_before_write(state, tensor):
             found = [saved for saved in memory.saved() if saved.is_read and not saved.is_stale()]
             for saved in found:
                 note_exposure(saved)

@@ -15,7 +15,7 @@ from ...ir.loop import Tensors
 
 # Torch 2.14 frees the nodes that Python has seen by recursion. A chain of about 40,000 of them
 # overflows a stack of 8 MB.
-_MAX_DEPTH = 15_000
+MAX_DEPTH = 15_000
 
 
 class GraphTooDeep(Exception):
@@ -92,6 +92,12 @@ def leaves_behind(node: Node) -> Tensors:
     return numbers_of(_leaves(_reached([node])))
 
 
+def nodes_since(moment: int, tensors: Iterable[Tensor]) -> set[Node]:
+    """The nodes that `tensors` lead to, as far back as the one with the number `moment`."""
+    roots = [node for node in map(_node_of, tensors) if node is not None]
+    return _reached(roots, lambda node: not _is_older(node, moment))
+
+
 def numbers_of(tensors: Iterable[Tensor]) -> Tensors:
     """The numbers that stand for `tensors`."""
     return frozenset(map(number_of, tensors))
@@ -122,7 +128,7 @@ def _by_depth(roots: list[Node]) -> list[Node]:
     heapq.heapify(pending)
     while pending:
         node = heapq.heappop(pending)[-1]
-        if depths[node] > _MAX_DEPTH:
+        if depths[node] > MAX_DEPTH:
             raise GraphTooDeep
         for source in (source for source, _ in node.next_functions if source is not None):
             if source not in depths:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from ...compat.locks import locked
-from ...compat.torch_private import base_of, is_alias, tensors_using, version_of
+from ...compat.torch_private import base_of, is_alias, references_to, tensors_using, version_of
 from ...effects.tensors import same_values, storages_of
 from .checksums import checksum_of
 from .events import Save, Write
@@ -229,7 +229,8 @@ def recent_records(tensor: Tensor) -> list[SavedTensor] | None:
     """
     storage = tensor.untyped_storage()
     others = tensors_using(storage) - 1
-    if storage in _memories:
+    # Autograd holds an input that it has saved without our hooks as the tensor itself.
+    if storage in _memories or references_to(tensor) > 1:
         return None
     if not others:
         return []
