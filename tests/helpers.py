@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
@@ -14,6 +15,9 @@ from fx_inplace_fix.wrappers.dispatch import Dispatcher
 
 ROOT = Path(__file__).parents[1]
 VERSION_ERROR = "modified by an inplace operation"
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this torch has no `torch.jit.script`"
+)
 
 
 class Net(nn.Module):
@@ -131,4 +135,5 @@ def torch_state():
         [value for name, value in vars(checkpoint).items() if "generator" in name],
         (torch.zeros, math.sqrt, sys.getprofile()),
         (torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")),
+        (torch._C._get_torch_function_state(), torch._C._are_functorch_transforms_active()),
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from threading import get_ident
@@ -14,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from . import torch_private
 from .locks import locked
+from .lookup import exists
 
 Handler = Callable[..., Any]
 _patching = threading.RLock()  # A finalizer may end a `with` block at any moment.
@@ -30,6 +32,7 @@ class Interception:
 
     def __init__(self, owner: object, name: str) -> None:
         self.owner, self.name = owner, name
+        self.exists = exists(owner) and hasattr(owner, name)
         self.handlers: dict[object, tuple[int, Handler]] = {}
         """Each user's thread and handler, the newest last."""
         self.by_thread: dict[int, tuple[Handler, ...]] = {}
@@ -39,6 +42,8 @@ class Interception:
         self.is_inherited = False
 
     def install(self, user: object, handler: Handler) -> None:
+        if not self.exists:
+            return self._warn()
         own, thread = vars(self.owner).get(self.name), get_ident()
         if not self.handlers and (own is None or own is not self.replacement):
             self.is_inherited = own is None
@@ -49,6 +54,7 @@ class Interception:
         self.handlers[user] = thread, handler
         earlier = self.by_thread.get(thread, ())
         self.by_thread[thread] = earlier if handler in earlier else (*earlier, handler)
+        return None
 
     def uninstall(self, user: object) -> None:
         self.handlers.pop(user, None)
@@ -64,6 +70,13 @@ class Interception:
             delattr(self.owner, self.name)
         else:
             setattr(self.owner, self.name, self.original)
+
+    def _warn(self) -> None:
+        warnings.warn(
+            f"Torch {torch.__version__} has no `{self.name}`, so fx_inplace_fix does not see what "
+            "took its place. A write in there may be neither repaired nor reported.",
+            stacklevel=1,  # So that it shows only once.
+        )
 
     def _inherited(self) -> object:
         bases = inspect.getmro(self.owner)  # type: ignore[arg-type]

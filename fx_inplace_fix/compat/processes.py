@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import wraps
 from multiprocessing.process import BaseProcess
@@ -11,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, Node
+from torch.autograd.graph import GradientEdge
 
 COMPILER = "torch._dynamo"
 """The module that `torch.compile` loads. It takes seconds to import, so we never do that first."""
@@ -46,16 +45,6 @@ def after_each_backward(callback: Callable[[BackwardPass], None]) -> None:
         return result
 
     torch.autograd._engine_run_backward = run_and_tell  # type: ignore[assignment]
-
-
-def creation_order(node: Node) -> int:
-    """Grows with each node that a thread records. The node of a leaf has the largest value."""
-    return node._sequence_nr()
-
-
-def modes_off() -> AbstractContextManager[None]:
-    """Hides the block's ops from every `TorchFunctionMode` and tensor subclass."""
-    return torch._C.DisableTorchFunction()
 
 
 def before_loader_worker(callback: Callable[[], None]) -> None:

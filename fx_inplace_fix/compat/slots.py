@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
-_RAW = "_raw_saved_"
-_private: Any = torch._C
+from .lookup import exists, find
 
-CAN_HOOK_SLOTS = hasattr(_private._autograd.SavedTensor, "data") and hasattr(
-    _private._functions.CopySlices, "_wrapped_node"
+_RAW = "_raw_saved_"
+
+CAN_HOOK_SLOTS = exists(
+    find("_C._autograd.SavedTensor.data"), find("_C._functions.CopySlices._wrapped_node")
 )
 """Torch 2.9 does not show what a slot holds, or the node behind a write to a view."""
 

@@ -14,37 +14,37 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
-from torch.utils import _python_dispatch, _pytree
-from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils.hooks import BackwardHook, RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
-_C: Any = torch._C
-_autograd = _C._autograd
+from .lookup import exists, find
+
+_autograd = find("_C._autograd")
 
 # Nested containers.
-tree_leaves = _pytree.tree_leaves
-tree_map = _pytree.tree_map
-tree_map_only = _pytree.tree_map_only
-tree_flatten_with_path = _pytree.tree_flatten_with_path
-keystr = _pytree.keystr
+tree_leaves = find("utils._pytree.tree_leaves")
+tree_map = find("utils._pytree.tree_map")
+tree_map_only = find("utils._pytree.tree_map_only")
+tree_flatten_with_path = find("utils._pytree.tree_flatten_with_path")
+keystr = find("utils._pytree.keystr")
 
 # Tensors and their memory.
 version_of: Callable[[Tensor], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = attrgetter("_base")
-is_alias: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
-negated_view: Callable[[Tensor], Tensor] = torch._neg_view
-versions_kept = torch.autograd._unsafe_preserve_version_counter
-torch_function_off = _C.DisableTorchFunction
+is_alias: Callable[[Tensor, Tensor], bool] = find("_C._is_alias_of")
+negated_view: Callable[[Tensor], Tensor] = find("_neg_view")
+versions_kept = find("autograd._unsafe_preserve_version_counter")
+torch_function_off = find("_C.DisableTorchFunction")
+_storage_users = find("_C._storage_Use_Count")
+_is_wrapper = find("utils._python_dispatch.is_traceable_wrapper_subclass")
 
 
 def tensors_using(storage: torch.UntypedStorage) -> int:
-    return _C._storage_Use_Count(storage._cdata) - 1  # The Python object counts too.
+    return _storage_users(storage._cdata) - 1  # The Python object counts too.
 
 
-def references_to(tensor: Tensor) -> int:
-    """How often C++ code holds `tensor`. All of Python's references count as one."""
-    return _C.TensorBase._use_count(tensor)
+references_to: Callable[[Tensor], int] = find("_C.TensorBase._use_count")
+"""How often C++ code holds a tensor. All of Python's references count as one."""
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
@@ -55,8 +55,8 @@ def inner_tensors(tensor: Tensor) -> list[Tensor] | None:
         return [tensor._values()]
     if tensor.layout in _COMPRESSED:
         return [tensor.detach().values()]
-    if _python_dispatch.is_traceable_wrapper_subclass(tensor):
-        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    if _is_wrapper(tensor):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
         return [part for part in parts if isinstance(part, Tensor)]
     return None
 
@@ -65,22 +65,23 @@ _COMPRESSED = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse
 
 
 # Why autograd may refuse a write to a view.
-ViewOrigin = _autograd.CreationMeta
-view_origin = _autograd._get_creation_meta
-set_view_origin = _autograd._set_creation_meta
+ViewOrigin = find("_C._autograd.CreationMeta")
+view_origin = find("_C._autograd._get_creation_meta")
+set_view_origin = find("_C._autograd._set_creation_meta")
 
 # Saved-tensor hooks.
 PUSH_HOOKS = _autograd, "_push_saved_tensors_default_hooks"
-push_hooks = _autograd._push_saved_tensors_default_hooks
-pop_hooks = _autograd._pop_saved_tensors_default_hooks
-why_hooks_are_forbidden = _autograd._saved_tensors_hooks_get_disabled_error_message
-allow_hooks = _autograd._saved_tensors_hooks_enable
-forbid_hooks = _autograd._saved_tensors_hooks_disable
-in_func_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+push_hooks = find("_C._autograd._push_saved_tensors_default_hooks")
+pop_hooks = find("_C._autograd._pop_saved_tensors_default_hooks")
+why_hooks_are_forbidden = find("_C._autograd._saved_tensors_hooks_get_disabled_error_message")
+allow_hooks = find("_C._autograd._saved_tensors_hooks_enable")
+forbid_hooks = find("_C._autograd._saved_tensors_hooks_disable")
+in_func_transform: Callable[[], bool] = find("_C._are_functorch_transforms_active")
+_top_hooks = find("_C._autograd._top_saved_tensors_default_hooks")
 
 
 def top_hooks() -> Any:
-    return _autograd._top_saved_tensors_default_hooks(False)
+    return _top_hooks(False)
 
 
 def saves_plainly() -> bool:
@@ -95,27 +96,29 @@ def is_ban_of_transforms(message: str) -> bool:
 
 
 FORBID_HOOKS = _autograd, "_saved_tensors_hooks_disable"
-is_transformed: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+is_transformed: Callable[[Tensor], bool] = find("_C._functorch.is_functorch_wrapped_tensor")
 
 
-transforms_off = _C._DisableFuncTorch
+transforms_off = find("_C._DisableFuncTorch")
+_unwrapped = find("_C._functorch.get_unwrapped")
 
 
 def untransformed(tensor: Tensor) -> Tensor:
     """The ordinary tensor inside the wrappers of `torch.func`."""
     while is_transformed(tensor):
-        tensor = _C._functorch.get_unwrapped(tensor)
+        tensor = _unwrapped(tensor)
     return tensor
 
 
 # The autograd engine.
-next_node_number: Callable[[], int] = _autograd._get_sequence_nr
-backward_id: Callable[[], int] = _C._current_graph_task_id
-backward_keeps_graph: Callable[[], bool] = _autograd._get_current_graph_task_keep_graph
-backward_will_run = _C._will_engine_execute_node
-running_node = _C._current_autograd_node
-SET_GRAD_ENABLED = _C._set_grad_enabled
+next_node_number: Callable[[], int] = find("_C._autograd._get_sequence_nr")
+backward_id: Callable[[], int] = find("_C._current_graph_task_id")
+backward_keeps_graph: Callable[[], bool] = find("_C._autograd._get_current_graph_task_keep_graph")
+backward_will_run = find("_C._will_engine_execute_node")
+running_node = find("_C._current_autograd_node")
+SET_GRAD_ENABLED = find("_C._set_grad_enabled")
 RUN_BACKWARD = torch.autograd, "_engine_run_backward"
+_records_tangents = find("_C._is_fwd_grad_enabled")
 
 
 def function_of(context: Any) -> Any:
@@ -124,6 +127,7 @@ def function_of(context: Any) -> Any:
 
 
 def node_number(node: Any) -> int:
+    """Grows with each node that a thread records. The node of a leaf has the largest value."""
     return node._sequence_nr()
 
 
@@ -137,7 +141,7 @@ def in_forward_mode() -> bool:
 
 def in_function_forward() -> bool:
     """Whether the `forward` of a custom autograd Function is running."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return not (_records_tangents() or torch.is_inference_mode_enabled())
 
 
 # Checkpointing.
@@ -168,8 +172,16 @@ def is_checkpoint_recomputation(pack: Callable[..., Any]) -> bool:
 
 
 # Torch function modes.
-modes_active: Callable[[], bool] = _C._is_torch_function_mode_enabled
-_device_constructors()  # Fills a cache now, which would otherwise keep a patched `torch.zeros`.
+modes_active: Callable[[], bool] = find("_C._is_torch_function_mode_enabled")
+count_modes = find("_C._len_torch_function_stack")
+pop_mode = find("_C._pop_torch_function_stack")
+_push_mode = find("_C._push_on_torch_function_stack")
+_mode_at = find("_C._get_function_stack_at")
+_count_dispatch_modes = find("_C._len_torch_dispatch_stack")
+_without_dispatch_modes = find("utils._python_dispatch._disable_current_modes")
+_device_constructors = find("utils._device._device_constructors")
+if exists(_device_constructors):
+    _device_constructors()  # Fills a cache now, which would otherwise keep a patched `torch.zeros`.
 
 
 def torch_function_switch() -> Callable[[], object]:
@@ -188,7 +200,7 @@ def add_mode(mode: TorchFunctionMode) -> None:
     """Slips `mode` under the active ones, so that their `with` blocks still pop their own."""
     stack = active_modes()
     # The default device insists on the bottom. `with torch.device(...)` is an ordinary block.
-    has_default = stack and isinstance(stack[0], DeviceContext) and hasattr(stack[0], "old_device")
+    has_default = stack and hasattr(stack[0], "old_device")
     stack.insert(1 if has_default else 0, mode)
     _set_modes(stack)
 
@@ -202,52 +214,59 @@ def replace_mode(old: TorchFunctionMode, new: TorchFunctionMode) -> None:
 
 
 def active_modes() -> list[TorchFunctionMode]:
-    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+    return [_mode_at(i) for i in range(count_modes())]
 
 
 def _set_modes(modes: list[TorchFunctionMode]) -> None:
     # One loop in C pops and pushes, so that no interrupt finds the user's modes off the stack.
-    pops = [_C._pop_torch_function_stack] * _C._len_torch_function_stack()
-    pushes = [partial(_C._push_on_torch_function_stack, mode) for mode in modes]
+    pops = [pop_mode] * count_modes()
+    pushes = [partial(_push_mode, mode) for mode in modes]
     list(map(call, pops + pushes))
 
 
 def is_unusual_dispatch() -> bool:
     """Whether a plain `clone()` would be seen, wrapped or turned into an inference tensor."""
-    is_watched = _C._len_torch_dispatch_stack() or _C._len_torch_function_stack()
+    is_watched = _count_dispatch_modes() or count_modes()
     return bool(is_watched or in_func_transform() or torch.is_inference_mode_enabled())
 
 
 def dispatch_modes_off() -> Any:
-    any_on = _C._len_torch_dispatch_stack()
-    return _python_dispatch._disable_current_modes() if any_on else nullcontext()
+    any_on = _count_dispatch_modes()
+    return _without_dispatch_modes() if any_on else nullcontext()
 
 
 # Operators.
-OPERATORS = torch._ops.OpOverload, torch._ops.OpOverloadPacket
-ASSERT = torch._assert
-enter_autocast = torch.amp._enter_autocast
-exit_autocast = torch.amp._exit_autocast
-any_autocast_enabled: Callable[[], bool] = _C._is_any_autocast_enabled
-compiler_off = torch._disable_dynamo  # Unlike torch.compiler.disable, imports nothing until called.
+OPERATORS = type(torch.ops.aten.add.Tensor), type(torch.ops.aten.add)
+ASSERT = find("_assert")
+enter_autocast = find("amp._enter_autocast")
+exit_autocast = find("amp._exit_autocast")
+_disable_compiler = find("_disable_dynamo")  # Unlike the public one, imports nothing until called.
+_set_strategy = find("_C._dynamo.eval_frame.set_code_exec_strategy")
+_strategy = find("_C._dynamo.eval_frame._FrameExecStrategy")
+_skip = find("_C._dynamo.eval_frame._FrameAction.SKIP")
+_SKIP = _strategy(_skip, _skip) if exists(_set_strategy, _strategy, _skip) else None
+
+
+def compiler_off(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, in a form that compiled code calls eagerly."""
+    return _disable_compiler(function) if exists(_disable_compiler) else _disable_compiler
 
 
 def never_compile(*functions: Any) -> None:
     """Keeps `torch.compile` out of code that runs while a compiled model does, at no cost."""
-    for function in functions:
-        _frames.set_code_exec_strategy(function.__code__, _SKIP)
-
-
-_frames = _C._dynamo.eval_frame
-_SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+    for function in functions if _SKIP is not None else ():
+        _set_strategy(function.__code__, _SKIP)
 
 
 def schemas_of(operator: Any) -> list[Any]:
     return [operator._schema] if hasattr(operator, "_schema") else [*operator._schemas.values()]
 
 
+_native_functions = find("_C._VariableFunctions")
+
+
 def is_native_function(function: Any) -> bool:
-    return getattr(_C._VariableFunctions, function.__name__, None) is function or (
+    return getattr(_native_functions, function.__name__, None) is function or (
         function.__module__ in {f"torch._C._{part}" for part in ("nn", "linalg", "fft", "special")}
     )
 

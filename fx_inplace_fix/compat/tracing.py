@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from types import CodeType
 
-import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .torch_private import torch_function_switch
+from .lookup import find
+from .torch_private import count_modes, pop_mode, torch_function_switch
 
-any_autocast: Callable[[], bool] = torch._C._is_any_autocast_enabled
-is_jit_tracing: Callable[[], bool] = torch._C._is_tracing
+any_autocast: Callable[[], bool] = find("_C._is_any_autocast_enabled")
+is_jit_tracing: Callable[[], bool] = find("_C._is_tracing")
 PARAMETER_TEST = type(nn.Parameter).__instancecheck__.__code__  # type: ignore[attr-defined]
 PARAMETRIZE_FILE = parametrize.__file__
 
@@ -29,12 +29,12 @@ def tags_new_modules(code: CodeType) -> bool:
 
 def mode_snapshot() -> Callable[[], None]:
     """Gives a function that puts this thread's torch function modes back as they are now."""
-    depth = torch._C._len_torch_function_stack()
+    depth = count_modes()
     restore_switch = torch_function_switch()
 
     def restore() -> None:
         restore_switch()
-        while torch._C._len_torch_function_stack() > depth:
-            torch._C._pop_torch_function_stack()
+        while count_modes() > depth:
+            pop_mode()
 
     return restore

@@ -126,6 +126,7 @@ class Scope:
                 self._finish()
                 self._leave()
             except BaseException:
+                self._restore_switch()
                 self._leave()
                 raise
 
@@ -172,7 +173,8 @@ class Scope:
 
     def _explain(self, error: BaseException) -> None:
         if not isinstance(error, Exception):
-            self._restore_switch()
+            if not isinstance(error, GeneratorExit):  # That may come at any later time.
+                self._restore_switch()
             return frames.finish_interrupted_blocks(error)
         if self.hooks.recomputed:  # A recomputation ends early by an exception.
             self._finish()

@@ -10,7 +10,8 @@ from itertools import pairwise
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from ...compat.processes import BackwardPass, creation_order
+from ...compat.processes import BackwardPass
+from ...compat.torch_private import node_number
 from ...ir.site import Place
 
 
@@ -58,7 +59,7 @@ class Growth:
         series.calls += 1
         if series.calls.bit_count() > 1:  # Measuring at each power of two keeps the cost linear.
             return None
-        ages = [creation_order(node) for node in nodes_of(backward)]
+        ages = [node_number(node) for node in nodes_of(backward)]
         oldest = min(ages, default=None)
         if oldest != series.oldest:
             series.oldest, series.sizes = oldest, []

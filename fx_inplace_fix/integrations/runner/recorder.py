@@ -10,7 +10,8 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from ...compat.processes import BackwardPass, modes_off
+from ...compat.processes import BackwardPass
+from ...compat.torch_private import torch_function_off
 from ...ir.site import here
 from .graphs import leaves_of
 from .history import Event, History, Sketch
@@ -27,7 +28,7 @@ class Recorder:
         self.nested_leaves: list[Tensor] = []
 
     def note_backward(self, backward: BackwardPass) -> None:
-        with modes_off(), torch.no_grad():
+        with torch_function_off(), torch.no_grad():
             if backward.is_nested:  # A reentrant checkpoint hides its weights from the outer graph.
                 self.nested_leaves += leaves_of(backward) if backward.returned is None else []
                 return
@@ -42,7 +43,7 @@ class Recorder:
         events.append(Event(name, losses, gradients, is_restricted=bool(backward.inputs)))
 
     def note_step(self, optimizer: torch.optim.Optimizer, number: int) -> None:
-        with modes_off(), torch.no_grad():
+        with torch_function_off(), torch.no_grad():
             gradients = _gradients_of(p for g in optimizer.param_groups for p in g["params"])
         events = self.history[f"steps of optimizer {number}"]
         name = f"step {len(events) + 1} of {type(optimizer).__name__} ({here()})"

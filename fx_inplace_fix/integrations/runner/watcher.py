@@ -15,6 +15,7 @@ from torch.optim.optimizer import Optimizer
 from ...backends.runtime.scope import current_scope
 from ...compat import processes
 from ...compat.processes import BackwardPass
+from ...compat.torch_private import torch_function_off
 from ...errors import report_internal_error
 from ...ir.hazard import Hazard, Unexamined
 from ...ir.site import here
@@ -109,7 +110,7 @@ class Watcher:
             if backward.is_nested:
                 return
             if backward.retains_graph and self.settings.keep_going and not self.settings.few_steps:
-                with processes.modes_off():
+                with torch_function_off():
                     warning = self.growth.warning(backward, here())
                 if warning:
                     self.channel.ask(Warned(warning))
