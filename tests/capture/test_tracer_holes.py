@@ -12,7 +12,7 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Residual, batch, net, torch_state
+from helpers import Residual, batch, needs_torchscript, net, torch_state
 from torch import fx, nn
 from torch.nn.utils import parametrize
 
@@ -180,7 +180,7 @@ def test_a_question_about_the_compiler_is_never_answered_for_good(ask):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="TorchScript is gone")
+@needs_torchscript
 def test_a_graph_that_asked_about_tracing_does_not_serve_a_trace():
     analysis, holds = traced(net(lambda self, x: x if torch.jit.is_tracing() else self.a(x))), []
     hold = analysis.trace.preconditions.hold

@@ -57,7 +57,6 @@ MODELS = {
     "spectral norm": through(lambda: parametrizations.spectral_norm(nn.Linear(4, 4))),
     "old spectral norm": through(lambda: nn.utils.spectral_norm(nn.Linear(4, 4))),
     "pruning": through(lambda: prune.l1_unstructured(nn.Linear(4, 4), "weight", 0.5)),
-    "scripted part": through(lambda: torch.jit.script(nn.Linear(4, 4))),
     "compiled part": through(lambda: torch.compile(nn.Linear(4, 4), backend="aot_eager")),
     "transformer": through(lambda: nn.TransformerEncoderLayer(4, 2, 8)),
     "parameter list": lambda: net(
@@ -76,6 +75,8 @@ MODELS = {
         for forward in (inner_gradient, foreach, selective_checkpoint, jagged, several_outs)
     },
 }
+if hasattr(torch.jit, "script"):
+    MODELS["scripted part"] = through(lambda: torch.jit.script(nn.Linear(4, 4)))
 
 
 @pytest.mark.parametrize("examples", [False, True])

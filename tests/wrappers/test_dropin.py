@@ -15,6 +15,7 @@ from helpers import (
     checked,
     gradients,
     loss_of,
+    needs_torchscript,
     net,
     tier_of,
     true_output,
@@ -152,6 +153,7 @@ class TestEitherTier:
         torch.utils.swap_tensors(fixed.a.weight, nn.Parameter(torch.eye(4)))
         assert_trains(fixed)
 
+    @needs_torchscript
     @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
     def test_scripting_says_what_to_do(self, cls):
         with pytest.raises(UsageError, match="script the original"):
@@ -247,7 +249,11 @@ def compiled_in_place():
         (lambda: (3,), "Pass an `nn.Module` or a function"),
         (lambda: (Residual().state_dict(),), "load it into its model"),
         (lambda: (Residual,), r"Pass an instance of it, such as `Residual\(...\)`"),
-        (lambda: (torch.jit.script(nn.Linear(2, 2)),), "Pass the eager model"),
+        pytest.param(
+            lambda: (torch.jit.script(nn.Linear(2, 2)),),
+            "Pass the eager model",
+            marks=needs_torchscript,
+        ),
         (lambda: (nn.ModuleList(),), "has no `forward`"),
         (lambda: (compiled_in_place(),), "compile the result"),
         (lambda: (torch.compile(Residual()),), "compile the result"),

@@ -7,7 +7,16 @@ import traceback
 
 import pytest
 import torch
-from helpers import Branching, Residual, batch, checked, net, tier_of, true_output
+from helpers import (
+    Branching,
+    Residual,
+    batch,
+    checked,
+    needs_torchscript,
+    net,
+    tier_of,
+    true_output,
+)
 
 from fx_inplace_fix import InplaceError, make_autograd_safe
 
@@ -114,6 +123,7 @@ def test_a_fused_step_leaves_other_models_as_they_are():
     assert layer.weight._version == before
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("model", [Residual, lambda: net(true_output)], ids=["broken", "healthy"])
 def test_jit_trace(model):

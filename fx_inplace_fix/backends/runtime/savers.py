@@ -19,6 +19,7 @@ finds those that it has passed by. The call after it is watched again.
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections import Counter
@@ -169,7 +170,7 @@ def _is_plain_call(scope: Scope) -> bool:
         and private.saves_plainly()
         and not scope.hooks.may_be_sharded
         and has_room_for_call()
-        and _is_only_thread(threading.get_ident(), threading.active_count())
+        and _is_only_thread(threading.get_ident(), len(sys._current_frames()))
     )
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from helpers import batch, comment_at, gradients, loss_of, net
+from helpers import batch, comment_at, gradients, loss_of, needs_torchscript, net
 from torch.autograd.graph import saved_tensors_hooks
 
 from fx_inplace_fix import Cause, InplaceError, copy_on_write, diagnose, make_autograd_safe
@@ -211,7 +211,11 @@ def scripted(self, x):
 
 @pytest.mark.parametrize(
     ("forward", "cause"),
-    [(expanded, Cause.EXPANDED), (under_vmap, Cause.TRANSFORM), (scripted, Cause.TORCHSCRIPT)],
+    [
+        (expanded, Cause.EXPANDED),
+        (under_vmap, Cause.TRANSFORM),
+        pytest.param(scripted, Cause.TORCHSCRIPT, marks=needs_torchscript),
+    ],
 )
 def test_what_has_no_repair_gets_its_line_and_the_remedy(forward, cause):
     with pytest.raises(RuntimeError), diagnose() as report:
