@@ -10,7 +10,8 @@ if TYPE_CHECKING:
     from .backends.runtime.guard import copy_on_write
     from .errors import InplaceError, InternalError, UsageError, VerificationError
     from .examine.verification import verify
-    from .ir.hazard import Cause, Hazard, Kind
+    from .ir.causes import Cause, Kind
+    from .ir.hazard import Hazard
     from .ir.site import Place
     from .report.report import Report
 
@@ -34,7 +35,8 @@ __all__ = [
 _HOMES = {
     "api": ("analyze", "diagnose", "make_autograd_safe"),
     "errors": ("InplaceError", "InternalError", "UsageError", "VerificationError"),
-    "ir.hazard": ("Cause", "Hazard", "Kind"),
+    "ir.causes": ("Cause", "Kind"),
+    "ir.hazard": ("Hazard",),
     "ir.site": ("Place",),
     "examine.verification": ("verify",),
     "report.report": ("Report",),

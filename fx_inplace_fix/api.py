@@ -12,7 +12,7 @@ from .capture.models import as_module
 from .examine.analysis import report_on
 from .examine.diagnosis import diagnosis
 from .examine.trial import check_fit, examples_of
-from .ir.hazard import NEVER_REPAIRED
+from .ir.causes import NEVER_REPAIRED
 from .ir.site import here
 from .report.report import Report
 from .wrappers.module import Converted, convert, original_of

@@ -26,7 +26,8 @@ from .capture.symbolic.result import SymbolicTrace
 from .capture.symbolic.signature import Call, Signature
 from .capture.symbolic.tracer import trace
 from .errors import report_internal_error
-from .ir.hazard import LOOP_MISTAKES, Cause, Hazard, Obstacle
+from .ir.causes import LOOP_MISTAKES, Cause
+from .ir.hazard import Hazard, Obstacle
 from .ir.plan import GRAPH, Conflict, Finding, Findings, OutOfPlace, Plan, Refusal, WriteViaCopy
 from .ir.site import Place
 from .ir.trace import Trace

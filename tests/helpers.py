@@ -2,7 +2,9 @@ import linecache
 import os
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from unittest import mock
 
 import pytest
@@ -11,6 +13,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from fx_inplace_fix import analyze, make_autograd_safe, verify
+from fx_inplace_fix.backends.runtime import causes
+from fx_inplace_fix.ir.rules import RULES
 from fx_inplace_fix.wrappers.dispatch import Dispatcher
 
 ROOT = Path(__file__).parents[1]
@@ -94,6 +98,12 @@ def checked(model, *args, tier="graph", examples=False):
 def repairs_of(model, *args):
     plan = analyze(model, args or None)._graphs[0].plan
     return sorted(type(repair).__name__ for repair in plan.repairs)
+
+
+def all_rules():
+    """Those of the pipeline's causes, and those that a cause's own file has."""
+    files = [import_module(f"{causes.__name__}.{m.name}") for m in iter_modules(causes.__path__)]
+    return [*RULES.values(), *(file.RULE for file in files if hasattr(file, "RULE"))]
 
 
 def comment_at(place):

@@ -14,7 +14,7 @@ from networkx.utils import UnionFind
 
 from ..effects import calls, table
 from ..effects.facts import RESULT
-from ..ir.hazard import Cause
+from ..ir.causes import Cause
 from ..ir.plan import Conflict, Finding, Save
 from ..ir.trace import Alias, OpRecord, Origin, Trace, Value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..ir.hazard import Cause
+from ..ir.causes import Cause
 from ..ir.plan import Conflict, Finding, Findings, Refusal, Save
 from ..ir.trace import Alias, OpRecord, Origin, Value
 from .aliases import Dataflow, Memory, is_partial

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..ir.hazard import REFUSED, Cause, Hazard, Kind, Layer
+from ..ir.causes import REFUSED, Cause, Kind
+from ..ir.hazard import Hazard, Layer
 from ..ir.plan import Conflict, Finding, Findings, Refusal, Save
 from ..ir.trace import Alias, OpRecord, Origin, Value
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple
 
-from ..ir.hazard import Cause
+from ..ir.causes import Cause
 from ..ir.plan import (
     DIM_POSITION,
     GRAPH,

@@ -118,11 +118,26 @@ def _is_unpatched(cls: type[nn.Module]) -> bool:
     return all(owner_of(file) is Owner.TORCH for file in files)
 
 
-def runs_stock_forward(module: nn.Module) -> bool:
-    """Whether its `forward` is torch's own, as that of a subclass of `Sequential` may be."""
-    return str(getattr(type(module).forward, "__module__", "")).startswith("torch.nn.modules.")
+def is_from_torch_nn(definition: object) -> bool:
+    """Whether a class or a function is one of those behind torch's own layers and containers."""
+    return str(getattr(definition, "__module__", "")).startswith("torch.nn.modules.")
 
 
 def is_stock(module: nn.Module) -> bool:
     """Whether its class is one of torch's own layers or containers."""
-    return type(module).__module__.startswith("torch.nn.modules.")
+    return is_from_torch_nn(type(module))
+
+
+def runs_stock_forward(module: nn.Module) -> bool:
+    """Whether its `forward` is torch's own, as that of a subclass of `Sequential` may be."""
+    return is_from_torch_nn(type(module).forward)
+
+
+def is_layer_class(cls: type) -> bool:
+    """Whether it is one of torch's layers, and no container that users fill."""
+    return is_from_torch_nn(cls) and not cls.__module__.endswith((".container", ".module"))
+
+
+def is_leaf_layer(module: nn.Module) -> bool:
+    """Whether it is a module of torch's with no children, and so runs none of the user's code."""
+    return type(module).__module__.startswith("torch.") and next(module.children(), None) is None

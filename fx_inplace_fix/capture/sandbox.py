@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..effects.tensors import exact_copy, is_parameter, storage_of
-from .state import Saved, globals_of, is_users_class, reachable, replace_tensors
+from ..effects.tensors import is_parameter, storage_of, strided_copy
+from .state import ShallowCopy, globals_of, is_users_class, reachable, replace_tensors
 
 
 class Copies:
@@ -35,7 +35,7 @@ class Copies:
         if nn.parameter.is_lazy(tensor):
             return tensor.__deepcopy__({}) if is_parameter(tensor) else type(tensor)()
         if not tensor.is_leaf:
-            return exact_copy(tensor).requires_grad_().clone()
+            return strided_copy(tensor).requires_grad_().clone()
         copy = self._values(tensor)
         if is_parameter(tensor):
             copy = nn.Parameter(copy, tensor.requires_grad)
@@ -47,9 +47,9 @@ class Copies:
     def _values(self, tensor: Tensor) -> Tensor:
         storage = storage_of(tensor) if type(tensor.data) is Tensor else None
         if storage is None or tensor.is_quantized or tensor.is_nested or tensor.is_conj():
-            return exact_copy(tensor)
+            return strided_copy(tensor)
         if tensor.nbytes * 64 < storage.nbytes():  # A batch that was sliced from a whole data set.
-            return exact_copy(tensor)
+            return strided_copy(tensor)
         key = storage, tensor.dtype
         if key not in self.storages:
             size = storage.nbytes() // tensor.element_size()
@@ -87,7 +87,7 @@ def sandbox(*roots: Any) -> Iterator[Copies]:
     """Yields the copies, so that the caller can ask for those of its own tensors."""
     found = list(reachable(roots, through_code=True))
     containers = dict, list, set, deque, types.CellType
-    saved = [Saved(v) for v in found if isinstance(v, containers) or is_users_class(v)]
+    saved = [ShallowCopy(v) for v in found if isinstance(v, containers) or is_users_class(v)]
     classes = [(v, type(v)) for v in found if isinstance(v, nn.Module)]  # Lazy layers change class.
     generators = [(v, v.get_state()) for v in found if isinstance(v, torch.Generator)]
     stored = [

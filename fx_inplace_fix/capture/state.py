@@ -16,7 +16,7 @@ from ..ir.site import Owner, owner_of
 _MISSING = object()
 
 
-class Saved:
+class ShallowCopy:
     """A shallow copy of a dict, list, set, deque, closure cell or class."""
 
     def __init__(self, holder: Any) -> None:

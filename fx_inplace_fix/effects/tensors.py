@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..compat import torch_private as private
-from ..ir.hazard import Cause
+from ..ir.causes import Cause
 
 PLAIN_TYPES = frozenset({Tensor, nn.Parameter})
 
@@ -88,7 +88,7 @@ def span_of(tensor: Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
 
 
-def exact_copy(tensor: Tensor) -> Tensor:
+def strided_copy(tensor: Tensor) -> Tensor:
     """A detached copy with the same strides, even where they overlap or leave gaps."""
     tensor = tensor.detach()
     if not is_ordinary(tensor) or tensor.numel() == 0 or tensor.is_quantized:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from torch import nn
 
 from ..backends.source.constructors import with_layer_places
-from ..capture.models import forward_of
+from ..capture.models import forward_of, is_leaf_layer
 from ..capture.recorded.monitor import Monitor
 from ..capture.symbolic.isolation import collection_paused
 from ..capture.symbolic.signature import Call, Signature
@@ -94,7 +94,7 @@ def _trial_runs(model: nn.Module, analyses: list[Analysis]) -> dict[Analysis, Mo
 def _parts_of(model: nn.Module) -> Iterator[Analysis]:
     """Traces of the submodules, each on its own, as far down as it takes."""
     for child in model.children():
-        if next(child.children(), None) is None and type(child).__module__.startswith("torch."):
+        if is_leaf_layer(child):
             continue
         found = []
         if type(child).forward is not nn.Module.forward:

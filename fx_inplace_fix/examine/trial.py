@@ -20,7 +20,7 @@ from ..capture.symbolic.signature import Call, Signature
 from ..compat.torch_private import tree_map_only
 from ..effects.calls import map_tensors
 from ..errors import InplaceError, UsageError
-from ..ir.hazard import REFUSED
+from ..ir.causes import REFUSED
 from ..ir.site import call_model
 
 

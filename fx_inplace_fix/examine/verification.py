@@ -16,7 +16,7 @@ from ..capture.symbolic.signature import CONSTANTS, Call
 from ..compat import torch_private as private
 from ..compat.messages import is_refusal
 from ..effects.calls import map_tensors
-from ..effects.tensors import exact_copy, same_values
+from ..effects.tensors import same_values, strided_copy
 from ..errors import UsageError, VerificationError
 from ..wrappers.module import Converted, original_of
 from .oracle import clone_on_save, isolate_functions, refusals_avoided
@@ -133,7 +133,7 @@ def _run(
             "the random stream": torch.get_rng_state(),
         }
         parameters = {f"`{name}`": parameter for name, parameter in model.named_parameters()}
-        run = _Run(map_tensors(exact_copy, seen))
+        run = _Run(map_tensors(strided_copy, seen))
         generator = torch.Generator().manual_seed(0)
         weights = [torch.randn(output.shape, generator=generator) for output in outputs]
         pairs = [(o, w.to(o)) for o, w in zip(outputs, weights) if o.requires_grad]

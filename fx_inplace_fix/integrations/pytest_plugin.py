@@ -101,7 +101,7 @@ class HazardWatcher:
         return hazards
 
     def _fail_if_silently_wrong(self) -> None:
-        from ..ir.hazard import SILENT
+        from ..ir.causes import SILENT
 
         if silent := [hazard for hazard in self._new_hazards() if hazard.kind in SILENT]:
             pytest.fail(

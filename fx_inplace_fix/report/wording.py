@@ -6,41 +6,12 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ..backends.source.changes import ChangedLine
-from ..ir.hazard import SILENT, Cause, Hazard, Kind, Obstacle
+from ..ir.causes import SILENT, Cause, Kind
+from ..ir.hazard import Hazard, Obstacle
 from ..ir.site import Place, path_in_torch
 from .contents import Contents
 
-_OVERWRITES = "{writer} overwrites{when} a tensor that {saver} saved for backward"
-_STEP = "a weight update ({writer}) overwrites{when} a tensor that {saver} saved for backward"
-_HEADLINES = {
-    Cause.OPTIMIZER_STEP: _STEP,
-    Cause.CARRIED_GRAPH: _STEP,
-    Cause.SECOND_BACKWARD: "backward runs a second time through a graph that has been freed",
-    Cause.BACKWARD_WRITE: "{writer} overwrites, during backward, a tensor that {saver} saved",
-    Cause.SHARED_GRADIENT: "{writer} overwrites an incoming gradient that another branch shares",
-    Cause.INFERENCE_TENSOR: "a tensor that was made under `inference_mode` is used in training",
-    Cause.OVERLAP: "{writer} writes to memory that it also reads, which PyTorch refuses",
-    Cause.EXPANDED: "{writer} writes to an expanded tensor, which PyTorch refuses",
-    Cause.SPLIT_OUTPUT: "{writer} writes to a piece of a split tensor, which PyTorch refuses",
-    Cause.PASSED_THROUGH: (
-        "{writer} writes to what a hook or Function passed through, which PyTorch refuses"
-    ),
-    Cause.NO_GRAD_VIEW: (
-        "{writer} writes to a view that was taken under `no_grad`, which PyTorch refuses"
-    ),
-    Cause.LEAF: "{writer} writes to a leaf that requires grad, which PyTorch refuses",
-    Cause.LOST_UPDATE: "{writer} updates a leaf while autograd records, which PyTorch refuses",
-    Cause.PARAMETER: "{writer} writes to a parameter while autograd records, which PyTorch refuses",
-    Cause.OUT_ARGUMENT: "{writer} has `out=` and inputs that require grad, which PyTorch refuses",
-    Cause.TRANSFORM: "{writer} makes a write that a `torch.func` transform refuses",
-    Cause.TORCHSCRIPT: "a write in TorchScript code breaks autograd",
-}
 _WHEN = {Kind.NEXT_CALL: " in the next call", Kind.UNSEEN_WRITE: " unnoticed"}
-# The labels of `saved_at` and `written_at`, where those are not a save and a write.
-_LABELS = {
-    Cause.INFERENCE_TENSOR: ("used here", "made here"),
-    Cause.SECOND_BACKWARD: ("saved here", "carried on here"),
-}
 
 
 class Role(Enum):
@@ -75,7 +46,7 @@ class ShownFix(NamedTuple):
 def headline(hazard: Hazard) -> str:
     """One sentence that says what goes wrong."""
     writer = (hazard.writer or "an unseen writer").replace("__setitem__", "item assignment")
-    return _HEADLINES.get(hazard.cause, _OVERWRITES).format(
+    return hazard.rule.headline.format(
         writer=_quoted(writer),
         saver=_quoted(hazard.saver or "another op"),
         when=_WHEN.get(hazard.kind, ""),
@@ -84,7 +55,7 @@ def headline(hazard: Hazard) -> str:
 
 def marks_of(hazard: Hazard) -> list[Mark]:
     """The lines of a hazard, in the order in which they ran."""
-    saved, written = _LABELS.get(hazard.cause, ("saved here", "written here"))
+    saved, written = hazard.rule.labels
     save = _with_caller(hazard.saved_at, saved, Role.SAVE)
     write = _with_caller(hazard.written_at, written, Role.WRITE)
     if hazard.cause is Cause.INFERENCE_TENSOR:

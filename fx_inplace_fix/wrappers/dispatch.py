@@ -34,7 +34,7 @@ from ..capture.symbolic.tracer import collection_paused
 from ..compat import torch_private as private
 from ..effects.calls import Args, Kwargs
 from ..errors import report_internal_error
-from ..ir.hazard import Cause
+from ..ir.causes import Cause
 from ..pipeline import Analysis, specialize, trace_any_shape
 from .pickling import without_data
 from .specializations import Specialization, specializations_of, tensors_at

@@ -4,9 +4,11 @@ import pickle
 from dataclasses import replace
 
 import pytest
+from helpers import all_rules
 
 from fx_inplace_fix import Cause, Hazard, Kind, Place
-from fx_inplace_fix.ir.hazard import NEVER_REPAIRED, Carried, HazardLog, merged
+from fx_inplace_fix.ir.causes import NEVER_REPAIRED
+from fx_inplace_fix.ir.hazard import Carried, HazardLog, merged
 
 
 def line(number):
@@ -47,12 +49,12 @@ def test_a_confirmed_hazard_replaces_a_possible_one():
     assert merged([replace(WRITE, possible=True), WRITE]) == [WRITE]
 
 
-@pytest.mark.parametrize("cause", Cause)
-def test_advice_offers_conversion_only_where_it_helps(cause):
-    in_a_loop = replace(WRITE, cause=cause, convertible=None).advice
+@pytest.mark.parametrize("rule", all_rules(), ids=lambda rule: rule.cause)
+def test_advice_offers_conversion_only_where_it_helps(rule):
+    in_a_loop = rule.advice(convertible=None)
     assert in_a_loop and "make_autograd_safe" not in in_a_loop and "outside_writes" not in in_a_loop
-    if cause in NEVER_REPAIRED:
-        assert replace(WRITE, cause=cause).advice == in_a_loop and "copy_on_write" not in in_a_loop
+    if rule.cause in NEVER_REPAIRED:
+        assert rule.advice("model") == in_a_loop and "copy_on_write" not in in_a_loop
 
 
 def test_advice_names_the_submodule_to_convert():

@@ -4,8 +4,10 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, all_rules
 from torch import nn
+
+from fx_inplace_fix import Cause
 
 
 def leaf():
@@ -82,3 +84,9 @@ def test_a_pasted_message_finds_its_row(name):
     page = (ROOT / "docs/causes.md").read_text("utf-8")
     rows = [row for row in page.splitlines() if pasted in row]
     assert any(f"`{name.split()[0]}`" in row for row in rows), pasted
+
+
+def test_each_cause_has_one_rule_and_a_row():
+    assert sorted(rule.cause for rule in all_rules()) == sorted(Cause)
+    page = (ROOT / "docs/causes.md").read_text("utf-8")
+    assert [cause for cause in Cause if not re.search(rf"(?m)^\| [^|]*`{cause}`", page)] == []

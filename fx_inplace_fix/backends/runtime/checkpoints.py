@@ -19,7 +19,7 @@ from ...effects.calls import Args, Kwargs, Op, tensors_in
 from ...effects.tensors import storages_of, type_and_shape
 from ...effects.writes import unread_by, written_by
 from ...errors import InplaceError
-from ...ir.advice import VERSION_ERROR
+from ...ir.rules import VERSION_ERROR
 from ...ir.site import Spot, place_of, spot
 from .hooks import SavedTensorHooks
 

@@ -19,7 +19,7 @@ from ...compat import torch_private as private
 from ...compat.writing_code import may_write
 from ...effects.calls import map_tensors, tensors_in
 from ...effects.tensors import is_parameter, same_values, shares_memory
-from ...ir.hazard import Cause
+from ...ir.causes import Cause
 from ...ir.site import Spot, is_model_code, spot
 from .causes import inference_tensor
 from .causes.shared_gradient import SharedGradients, made_writable

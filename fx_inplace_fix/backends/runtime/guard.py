@@ -8,7 +8,7 @@ from typing import Any
 
 from ...compat import torch_private as private
 from ...effects.calls import Args, Kwargs
-from ...ir.hazard import Cause
+from ...ir.causes import Cause
 from .handlers import new_scope
 from .policy import Policy
 from .refused import call_converted

@@ -21,7 +21,8 @@ from ...compat import torch_private as private
 from ...compat.patches import Handler, Interception
 from ...effects.calls import Args, Kwargs, Op, map_tensors, tensors_in
 from ...effects.tensors import is_parameter, root_of, special_view, storages_of
-from ...ir.hazard import Cause
+from ...ir.causes import Cause
+from ...ir.rules import RULES
 from ..graph.ops import copy_to_write
 from .checkpoints import CheckpointedCall
 from .contexts import track_attributes, watch_context
@@ -173,7 +174,7 @@ def _apply_in_place(scope: Scope, function: Op, apply: Handler, args: Args, targ
     if private.version_of(lent) == version:
         return output
     if isinstance(output, tuple) and len(output) > 1:
-        scope.state.found(Cause.PASSED_THROUGH, target, function)
+        scope.state.found(RULES[Cause.PASSED_THROUGH], target, function)
     target.copy_(lent)
     return map_tensors(lambda tensor: target if tensor is lent else tensor, output)
 

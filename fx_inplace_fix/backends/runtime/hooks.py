@@ -28,8 +28,8 @@ from ...compat.torch_private import is_transformed, modes_active, torch_function
 from ...effects.calls import tensors_in
 from ...effects.tensors import PLAIN_TYPES, is_ordinary, root_of, shares_memory, storage_of
 from ...errors import InplaceError
-from ...ir.advice import OUTSIDE_WRITE_CHOICES
-from ...ir.hazard import Cause
+from ...ir.causes import Cause
+from ...ir.rules import OUTSIDE_WRITE_CHOICES
 from .copies import Copies, is_worth_protecting, protect, transformed_copy
 from .policy import Policy, ScopeState
 

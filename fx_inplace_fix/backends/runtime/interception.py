@@ -22,7 +22,7 @@ from ...effects.writes import (
     unread_by,
     written_by,
 )
-from ...ir.hazard import Cause
+from ...ir.causes import Cause
 from .causes import inference_tensor
 from .failures import second_try
 from .hooks import SavedTensorHooks

@@ -13,7 +13,9 @@ from ...capture.recorded.log import RunLog
 from ...capture.recorded.monitor import Monitor
 from ...capture.recorded.saved import SavedTensor
 from ...effects.calls import Op
-from ...ir.hazard import NEVER_REPAIRED, Cause, Hazard
+from ...ir.causes import NEVER_REPAIRED, Cause
+from ...ir.hazard import Hazard
+from ...ir.rules import Rule
 from ...ir.site import Spot
 
 
@@ -74,11 +76,11 @@ class ScopeState:
     """Each is shown the target and the op of every write, before it happens."""
 
     def found(
-        self, cause: Cause, target: Tensor | None, function: Op | str, at: Spot | None = None
+        self, rule: Rule, target: Tensor | None, function: Op | str, at: Spot | None = None
     ) -> Hazard | None:
         """Notes a write that is a hazard by itself. Returns the hazard, if it was reported."""
-        self.causes.add(cause)
-        if self.policy.repairs and cause not in NEVER_REPAIRED:
+        self.causes.add(rule.cause)
+        if self.policy.repairs and rule.cause not in NEVER_REPAIRED:
             return None
-        hazards = [m.report_write(cause, target, function, at) for m in self.policy.monitors]
+        hazards = [m.report_write(rule, target, function, at) for m in self.policy.monitors]
         return next(iter(hazards), None)

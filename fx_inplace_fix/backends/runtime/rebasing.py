@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ...compat import torch_private as private
 from ...effects.calls import Op
 from ...effects.tensors import leaf_refusal, refusal, root_of, special_view, storage_of
-from ...ir.hazard import Cause
+from ...ir.causes import Cause
 from ...ir.site import Spot, spot
 from ..graph.ops import copy_to_write
 

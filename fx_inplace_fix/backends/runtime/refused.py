@@ -18,7 +18,8 @@ from ...effects.calls import Args, Kwargs, Op, map_tensors, short_name, tensors_
 from ...effects.tensors import is_parameter, root_of, storage_of
 from ...effects.writes import MAKES_LEAF, SPLITS, is_recorded
 from ...errors import InplaceError
-from ...ir.hazard import UNDECIDED, Cause
+from ...ir.causes import UNDECIDED, Cause
+from ...ir.rules import RULES
 from ...ir.site import Spot, call_model, here, place_of, spot
 from .causes import lost_update
 from .causes.choices import error_with_choices
@@ -66,7 +67,7 @@ class RefusedWrites:
 
     def report_stale_pieces(self, state: ScopeState) -> None:
         while self.views.stale_pieces:
-            state.found(Cause.SPLIT_OUTPUT, *self.views.stale_pieces.pop())
+            state.found(RULES[Cause.SPLIT_OUTPUT], *self.views.stale_pieces.pop())
 
     def note_result(self, function: Op, args: Args, kwargs: Kwargs, result: Any) -> None:
         """Notes the views and leaves that an op has made."""
@@ -119,10 +120,12 @@ class RefusedWrites:
         if cause is not None:
             in_place = storage_of(target) not in self.shown
             if cause is Cause.LEAF:
-                in_place = self._is_own(root_of(target))
-                cause = self._cause_of_leaf_write(root_of(target), in_place)
+                leaf = root_of(target)
+                in_place = self._is_own(leaf)
+                if lost_update.is_lost(leaf, in_place, leaf in self.differentiated, is_in_model()):
+                    raise error_with_choices(state, lost_update.RULE, target, function)
             if cause in UNDECIDED:
-                raise error_with_choices(state, cause, target, function)
+                raise error_with_choices(state, RULES[cause], target, function)
             self._found(state, cause, target, function)
             self.views.make_writable(target, in_place, partial(_copy_into, state, function))
         stale = self.views.note_write(self.views.current(target), function, cause is not None)
@@ -176,13 +179,6 @@ class RefusedWrites:
         made_at, now = self.own_leaves.get(leaf), spot()[0]
         return made_at is True or bool(made_at and now and made_at[0] is now[0])
 
-    def _cause_of_leaf_write(self, leaf: Tensor, is_own: bool) -> Cause:
-        in_model = is_in_model()
-        if leaf.grad is not None and not in_model:
-            return Cause.LOST_UPDATE
-        is_lost = not is_own and lost_update.is_lost(leaf, leaf in self.differentiated, in_model)
-        return Cause.LOST_UPDATE if is_lost else Cause.LEAF
-
     def _is_new(self, view: Tensor) -> bool:
         node = root_of(view).grad_fn
         return node is not None and private.node_number(node) >= self.first_node
@@ -199,7 +195,7 @@ class RefusedWrites:
 
     def _found(self, state: ScopeState, cause: Cause, target: Tensor, function: Op) -> None:
         self.was_needed = True
-        state.found(cause, target, function)
+        state.found(RULES[cause], target, function)
 
 
 def is_in_model() -> bool:

@@ -13,7 +13,7 @@ from ...compat import torch_private as private
 from ...effects.calls import tensors_in
 from ...effects.tensors import root_of
 from ...errors import InplaceError
-from ...ir.advice import OUTSIDE_WRITE_CHOICES, VERSION_ERROR
+from ...ir.rules import OUTSIDE_WRITE_CHOICES, VERSION_ERROR
 
 # Torch 2.14 frees a node that Python has seen by recursion, and a long chain of them overflows the
 # stack. So only this many calls, and outputs of each, are watched. Others get PyTorch's own error.

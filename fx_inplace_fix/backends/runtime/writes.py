@@ -46,7 +46,7 @@ from ...effects.tensors import (
     shares_memory,
     storages_of,
 )
-from ...ir.hazard import Cause
+from ...ir.causes import Cause
 from .copies import Copies, protect
 from .policy import ScopeState
 from .unhooked import adopt_before_write

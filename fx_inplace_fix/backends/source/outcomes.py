@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...ir.hazard import LOOP_MISTAKES, Hazard
+from ...ir.causes import LOOP_MISTAKES
+from ...ir.hazard import Hazard
 from ...pipeline import PlannedTrace
 from .fixes import CannotPatch, Line, Outcome, line_of
 from .loops import fix_loop

@@ -9,7 +9,8 @@ from typing import get_args
 
 from ...analysis.naming import name_of_saved
 from ...analysis.planner import copy_for_saver, plan_repairs
-from ...ir.hazard import LOOP_MISTAKES, Hazard, Kind
+from ...ir.causes import LOOP_MISTAKES, Kind
+from ...ir.hazard import Hazard
 from ...ir.plan import Backend, Conflict, Cost, Finding, Findings, OutOfPlace, Repair, Save
 from ...ir.site import Place
 from ...ir.trace import OpRecord

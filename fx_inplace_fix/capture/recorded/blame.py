@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from ...ir.hazard import LOOP_MISTAKES, Cause, Hazard, Kind
+from ...ir.causes import LOOP_MISTAKES, Cause, Kind
+from ...ir.hazard import Hazard
 from ...ir.site import Owner, Place, owner_of, place_at, place_of
 from .events import Save, Stack, Write
 from .explanation import Explainer, Explanation

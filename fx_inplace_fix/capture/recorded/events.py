@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from ...compat.torch_private import version_of
 from ...effects.calls import Args, Kwargs, Op
-from ...ir.hazard import Cause
+from ...ir.causes import Cause
 from ...ir.site import Instruction, Spot, call_model, is_model_code
 from .entries import Call
 

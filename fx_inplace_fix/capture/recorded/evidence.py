@@ -12,7 +12,7 @@ from ...compat import torch_private as private
 from ...effects.calls import Args, Kwargs, Op, tensors_in
 from ...effects.tensors import is_parameter, root_of, shares_memory, storages_of
 from ...effects.writes import written_by
-from ...ir.hazard import Cause
+from ...ir.causes import Cause
 from ...ir.site import spot
 from .checksums import checksum_of
 from .events import Save, Write, running, stack_now

@@ -17,8 +17,9 @@ from ...compat.torch_private import version_of
 from ...effects.calls import Op, short_name
 from ...effects.tensors import root_of, type_and_shape
 from ...errors import InplaceError, report_internal_error
-from ...ir.advice import VERSION_ERROR
-from ...ir.hazard import REFUSED, Cause, Hazard, HazardLog, Kind, Unexamined
+from ...ir.causes import REFUSED, Kind
+from ...ir.hazard import Hazard, HazardLog, Unexamined
+from ...ir.rules import VERSION_ERROR, Rule
 from ...ir.site import Spot, place_of, spot
 from .blame import Blame, Finding, lines_of
 from .checksums import checksum_of, other_threads_may_write
@@ -150,10 +151,10 @@ class Monitor:
             self._end_pass(key)
 
     def report_write(
-        self, cause: Cause, target: Tensor | None, function: Op | str, at: Spot | None = None
+        self, rule: Rule, target: Tensor | None, function: Op | str, at: Spot | None = None
     ) -> Hazard:
         """Reports a write that is a hazard by itself, as one that PyTorch refuses is."""
-        within = running.within
+        cause, within = rule.cause, running.within
         with private.torch_function_off(), self.names.indexed():
             name, layer = self.names.of_target(target, cause, within), self.names.layer(within)
             convertible = self.names.convertible(within, stack_now())
@@ -161,7 +162,16 @@ class Monitor:
         kind = REFUSED.get(cause) or Kind(cause)
         place = place_of(at or spot())
         return self.add(
-            Hazard(kind, cause, name, writer, place, layer=layer, convertible=convertible)
+            Hazard(
+                kind,
+                cause,
+                name,
+                writer,
+                place,
+                layer=layer,
+                convertible=convertible,
+                own_rule=rule,
+            )
         )
 
     def add(self, hazard: Hazard) -> Hazard:

@@ -12,7 +12,9 @@ from types import CodeType, FunctionType
 from torch import Tensor, nn
 
 from ...effects.calls import short_name
-from ...ir.hazard import Cause, Layer
+from ...ir.causes import Cause
+from ...ir.hazard import Layer
+from ..models import is_leaf_layer, is_stock
 from .autograd_graph import number_of
 from .events import ModuleCall, Save, Stack
 from .variables import Named, named_values, users_frames
@@ -34,13 +36,9 @@ def op_name(function: Callable[..., object] | str | None, within: ModuleCall | N
         return function
     if function is None:
         return "a custom Function"
-    if within and _is_layer(within.module):
+    if within and is_leaf_layer(within.module):
         return type(within.module).__name__
     return short_name(function)
-
-
-def _is_layer(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None
 
 
 class _ModelIndex:
@@ -103,7 +101,7 @@ class Names:
             return known
         within = saved.within
         path = self._path(within) if within else None
-        if within and _is_layer(within.module):
+        if within and is_leaf_layer(within.module):
             return f"{'output' if saved.is_result else 'input'} of {path}"
         role = "result" if saved.is_result else "operand"
         return f"{role} of {op_name(saved.function, None)}" + (f" in {path}" if path else "")
@@ -128,7 +126,7 @@ class Names:
 
     def layer(self, within: ModuleCall | None) -> Layer | None:
         """The layer that is running, if a `Sequential` has called it, and so no line names it."""
-        if within is None or not _is_layer(within.module):
+        if within is None or not is_leaf_layer(within.module):
             return None
         path = self._index(within.root).paths.get(id(within.module))
         if path and isinstance(within.root.get_submodule(path.rpartition(".")[0]), nn.Sequential):
@@ -174,7 +172,7 @@ class Names:
     def _qualified(self, root: nn.Module, path: str) -> str:
         """`2.weight` says too little, and so does any name where several models have run."""
         models = sum(next(model.parameters(), None) is not None for model in self.roots)
-        if models < 2 and not type(root).__module__.startswith("torch.nn.modules."):
+        if models < 2 and not is_stock(root):
             return path
         if root not in self._variables:
             named = self._holding(root)

@@ -22,6 +22,7 @@ from torch.optim import Optimizer
 from ...compat.variables import as_module_attributes, locals_of
 from ...ir.loop import Role, Variable
 from ...ir.site import Owner, call_model, owner_of
+from ..models import is_layer_class
 from .autograd_graph import AutogradGraph, numbers_of, output_of
 
 # A variable may hold a whole data set, so each search looks only this far.
@@ -103,8 +104,7 @@ def _parts_of(value: object) -> list[tuple[str, object]]:
 
 def _has_users_attributes(kind: type) -> bool:
     if issubclass(kind, nn.Module):
-        home = kind.__module__
-        return not home.startswith("torch.nn.modules.") or home.endswith((".container", ".module"))
+        return not is_layer_class(kind)
     return kind is SimpleNamespace or _is_users(kind)
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from ...effects.calls import rebuild_sequence, tensors_in
-from ...effects.tensors import exact_copy, is_ordinary, is_parameter
+from ...effects.tensors import is_ordinary, is_parameter, strided_copy
 from ...ir.trace import Origin, Value
 from .proxies import Example
 from .recorder import Recorder
@@ -83,7 +83,7 @@ class Inputs:
         self.recorder.proxies.bind(value, node)
         self.values.append(value)
         return self.recorder.proxies.new(
-            value, Example(exact_copy(tensor) if shape_specialized else None)
+            value, Example(strided_copy(tensor) if shape_specialized else None)
         )
 
     def _with_proxies(self, value: Any) -> Any:

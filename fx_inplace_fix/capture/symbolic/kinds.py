@@ -9,7 +9,6 @@ from collections import OrderedDict, defaultdict
 from typing import Any
 
 import torch
-from torch import nn
 
 from ...compat.torch_private import OPERATORS
 from ...ir.site import is_model_code
@@ -74,8 +73,3 @@ def may_be_added_to_torch(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
         return is_model_code(value.__code__.co_filename)
     return type(value) in _PLAIN_STATE
-
-
-def is_stock_leaf(module: nn.Module) -> bool:
-    home = type(module).__module__
-    return home.startswith("torch.nn.modules.") and not home.endswith((".container", ".module"))

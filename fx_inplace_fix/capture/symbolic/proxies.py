@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from ...compat.torch_private import TENSOR_TABLES
-from ...effects.tensors import exact_copy, is_parameter, storage_of
+from ...effects.tensors import is_parameter, storage_of, strided_copy
 from ...ir.trace import Alias, OpRecord, Origin, Value
 from .preconditions import Location, Preconditions
 from .result import Untraceable
@@ -119,7 +119,7 @@ class Proxies:
         if traced.example.tensor is not None:
             return traced.example.tensor
         # A copy is not kept, so that no second set of weights builds up.
-        return exact_copy(traced.real) if copy else traced.real.detach()
+        return strided_copy(traced.real) if copy else traced.real.detach()
 
     def has_example(self, traced: Traced) -> bool:
         return traced.real is not None or traced.example.tensor is not None

@@ -19,7 +19,8 @@ from torch import Tensor, nn
 
 from ...compat.torch_private import CHILDREN, TENSOR_TABLES
 from ...ir.site import Instruction, Place, place_at
-from ..state import Saved
+from ..models import is_layer_class
+from ..state import ShallowCopy
 from .allowed import is_pure_builtin
 from .kinds import (
     KNOWN_BY_NAME,
@@ -27,7 +28,6 @@ from .kinds import (
     WRAPPERS,
     has_hidden_state,
     is_inert,
-    is_stock_leaf,
     may_be_added_to_torch,
 )
 from .preconditions import Location, Preconditions
@@ -61,7 +61,7 @@ class StateTracker:
         self.locations: dict[int, list[Location]] = defaultdict(list)
         self.owners: dict[int, nn.Module] = {}
         """The module behind each attribute table, by the table's id."""
-        self.copies: list[tuple[Saved, str]] = []
+        self.copies: list[tuple[ShallowCopy, str]] = []
         self.swapped: list[tuple[Any, Any, Any]] = []
         self.steady: list[types.ModuleType] = []
         self.legacy_types: list[type] = []
@@ -193,7 +193,7 @@ class StateTracker:
     def _hold(self, table: Mapping[str, Any], owner: Any, name: str) -> None:
         """Follows the attributes in `table` as their names come into use."""
         self.tables[id(table)] = table
-        self.copies.append((Saved(owner), name))
+        self.copies.append((ShallowCopy(owner), name))
         for key in list(table):
             self._await(table, key)
 
@@ -248,7 +248,7 @@ class StateTracker:
             if id(cell) not in self.seen and cell != types.CellType():
                 self.seen[id(cell)] = cell
                 self.used.setdefault(name, (function.__code__, 0))
-                self.copies.append((Saved(cell), name))
+                self.copies.append((ShallowCopy(cell), name))
                 self.preconditions.identical.add(_contents, cell)
                 self.pending.append((cell.cell_contents, name))
 
@@ -310,7 +310,7 @@ class StateTracker:
         if len(items) > MAX_ITEMS:
             raise Untraceable(f"`{name}` has over {MAX_ITEMS} items", self.place_of(name))
         if isinstance(items, dict | list | set):
-            self.copies.append((Saved(items), name))
+            self.copies.append((ShallowCopy(items), name))
             self.preconditions.equal.add(len if isinstance(items, list) else list, items)
         if isinstance(items, dict | set) and not all(type(key) is str for key in items):
             self.preconditions.equal.add(_types_in, items)  # 1, 1.0 and True are equal keys.
@@ -334,8 +334,8 @@ class StateTracker:
             self._follow(state, TENSOR_TABLES[0])
         children = state[CHILDREN]
         self.seen[id(children)] = children
-        self.copies.append((Saved(children), name))
-        if children or not is_stock_leaf(module):
+        self.copies.append((ShallowCopy(children), name))
+        if children or not is_layer_class(type(module)):
             self.preconditions.identical.add(state.get, CHILDREN)
             self.preconditions.equal.add(list, children.items())
         else:

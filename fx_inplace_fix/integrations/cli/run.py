@@ -15,7 +15,8 @@ from rich.text import Text
 from ...backends.source import fixes
 from ...backends.source.patch import Patch
 from ...errors import UsageError
-from ...ir.hazard import NEVER_REPAIRED, Unexamined, merge_key, merged
+from ...ir.causes import NEVER_REPAIRED
+from ...ir.hazard import Unexamined, merge_key, merged
 from ...report.report import Report
 from ...report.text import closing, diagnostic
 from ..runner.messages import Found, Settings, Warned

@@ -1,1 +1,1 @@
-"""The neighbours of the in-place error. Each file detects one cause, and repairs it if it can."""
+"""The neighbours of the in-place error. Each file has one's detection, words and repair."""

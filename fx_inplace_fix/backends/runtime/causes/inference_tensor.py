@@ -12,14 +12,41 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ....compat import messages
 from ....compat import torch_private as private
 from ....effects.calls import Op, map_tensors, tensors_in
 from ....effects.tensors import storage_of
-from ....ir.hazard import Cause, Hazard
+from ....ir.causes import Cause
+from ....ir.hazard import Hazard
+from ....ir.rules import Rule
 from ....ir.site import spot
 from ..policy import ScopeState
+from .failed_op import FailedOp
 
 T = TypeVar("T")
+RULE = Rule(
+    Cause.INFERENCE_TENSOR,
+    headline="a tensor that was made under `inference_mode` is used in training",
+    by_hand=(
+        "A tensor that was made under `torch.inference_mode()` cannot be saved for backward or "
+        "written outside it. Make it under `torch.inference_mode(False)`, validate under "
+        "`torch.no_grad()` instead, or use a `.clone()` of it."
+    ),
+    is_repaired=True,
+    labels=("used here", "made here"),
+)
+
+
+def on_error(failed: FailedOp) -> bool:
+    """An op that only reads the tensor runs again, on a clone."""
+    if not messages.is_inference_error(failed.error):
+        return False
+    tensor = next(filter(Tensor.is_inference, failed.operands), None)
+    if tensor is not None:
+        failed.hazard = found(failed.state, tensor, failed.function)
+        if failed.may_repair and not any(map(Tensor.is_inference, failed.written)):
+            failed.retry = made_savable((failed.args, failed.kwargs))
+    return True
 
 
 def note_made(state: ScopeState, function: Op, result: Any) -> None:
@@ -37,7 +64,7 @@ def found(state: ScopeState, tensor: Tensor, user: Any) -> Hazard | None:
     monitors = state.policy.monitors if storage is not None else ()
     known = (m.made_in_inference[storage] for m in monitors if storage in m.made_in_inference)
     function, at = next(known, (user, None))
-    return state.found(Cause.INFERENCE_TENSOR, tensor, function, at)
+    return state.found(RULE, tensor, function, at)
 
 
 def made_savable(value: Any) -> Any:

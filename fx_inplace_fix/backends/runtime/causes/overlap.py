@@ -1,7 +1,7 @@
-"""A write whose source or target overlaps itself.
+"""A write that reads memory which it is also writing.
 
-`x[1] = x[1].T` has one meaning: the source is read before anything is written. So it gets a copy
-of its source. A write to an expanded tensor has none, because several elements share one place.
+`x[1] = x[1].T` has one meaning: the source is read before anything is written. So the write runs
+again, with a copy of its source.
 """
 
 from __future__ import annotations
@@ -10,11 +10,34 @@ from typing import Any
 
 from torch import Tensor
 
+from ....compat import messages
 from ....effects.calls import Args, Kwargs, map_tensors
 from ....effects.tensors import shares_memory
+from ....ir.causes import Cause
+from ....ir.rules import Rule
+from .failed_op import FailedOp
+
+RULE = Rule(
+    Cause.OVERLAP,
+    headline="{writer} writes to memory that it also reads, which PyTorch refuses",
+    by_hand=(
+        "The op reads memory that it is also writing. Clone what it reads (`x[1] = "
+        "x[1].T.clone()`)."
+    ),
+    is_repaired=True,
+)
 
 
-def with_sources_copied(args: Args, kwargs: Kwargs, targets: list[Tensor]) -> Any:
+def on_error(failed: FailedOp) -> bool:
+    if not (messages.is_overlap_error(failed.error) and failed.written):
+        return False
+    failed.hazard = failed.state.found(RULE, failed.written[0], failed.function)
+    if failed.may_repair:
+        failed.retry = _with_sources_copied(failed.args, failed.kwargs, failed.written)
+    return True
+
+
+def _with_sources_copied(args: Args, kwargs: Kwargs, targets: list[Tensor]) -> Any:
     """The arguments of the write, with a clone for each one that it reads from its own target."""
     unclaimed = {id(target) for target in targets}
 

@@ -19,8 +19,19 @@ from ....compat import torch_private as private
 from ....effects.calls import Op, map_tensors, short_name
 from ....effects.tensors import is_ordinary, shares_memory
 from ....effects.writes import changes_shape
-from ....ir.hazard import Cause
+from ....ir.causes import Cause
+from ....ir.rules import Rule
 from ..policy import ScopeState
+
+RULE = Rule(
+    Cause.SHARED_GRADIENT,
+    headline="{writer} overwrites an incoming gradient that another branch shares",
+    by_hand=(
+        "A backward must not write to the gradient that it is given, which other branches may "
+        "share. Rewrite the op out of place, or begin with `grad = grad.clone()`."
+    ),
+    is_repaired=True,
+)
 
 
 class SharedGradients:
@@ -39,7 +50,7 @@ class SharedGradients:
         for gradient, sharing in hit:
             monitors = self.state.policy.monitors
             if sharing == "certain" and not any(m.is_root_gradient(gradient) for m in monitors):
-                self.state.found(Cause.SHARED_GRADIENT, gradient, function)
+                self.state.found(RULE, gradient, function)
             if self.state.policy.may_repair:
                 self.old_values.append((gradient, gradient.clone()))
 

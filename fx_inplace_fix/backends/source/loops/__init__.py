@@ -14,7 +14,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ....ir.hazard import Cause, Hazard
+from ....ir.causes import Cause
+from ....ir.hazard import Hazard
 from ....ir.loop import Remedy
 from ..fixes import CannotPatch, Fix
 from ..source import Sources
