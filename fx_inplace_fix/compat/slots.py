@@ -27,17 +27,14 @@ def read_saved_tensors(node: Any) -> None:
 
 def hook_saved_tensors(
     node: Any, pack: Callable[[Tensor], Any], unpack: Callable[[Any], Tensor]
-) -> int:
-    """Registers the hooks on each tensor that `node` keeps by itself. Returns their number."""
+) -> None:
+    """Registers the hooks on each tensor that `node` keeps by itself."""
     node = getattr(node, "_wrapped_node", None) or node
     if isinstance(node, BackwardCFunction):  # Hooks would hand a custom Function other objects.
-        return 0
-    count = 0
+        return
     for name in dir(node):
         for slot in _sound_slots(node, name) if name.startswith(_RAW) else ():
             slot.register_hooks(pack, unpack)
-            count += 1
-    return count
 
 
 def _sound_slots(node: Any, name: str) -> list[Any]:

@@ -79,10 +79,12 @@ def _on_push(scope: Scope, push: Handler, *hooks: Any) -> None:
 
 
 def _on_forbid(scope: Scope, forbid: Handler, message: str, *args: Any) -> None:
-    """`torch.func` forbids all hooks, but ours can work with its tensors."""
+    """A ban is about the user's hooks, and must not fail because of ours."""
     top = private.top_hooks()
-    if not (private.is_ban_of_transforms(message) and top and foreign_hooks(top) is None):
+    if top is None or foreign_hooks(top) is not None:
         forbid(message, *args)
+    elif not private.is_ban_of_transforms(message):  # Ours can work with `torch.func`'s tensors.
+        forbid(message, False)
 
 
 def _checkpointed(scope: Scope, function: Callable[..., Any]) -> CheckpointedCall:

@@ -114,11 +114,8 @@ class WriteInterception(TorchFunctionMode):
         is_special = kwargs and (kwargs.get("out") is not None or "requires_grad" in kwargs)
         if is_special or self.views.redirecting:
             return self._call_carefully(role, function, args, kwargs)
-        if (
-            role is PLAIN
-            or role is QUESTION
-            or (role is SWITCHED and kwargs.get("inplace") is False)
-        ):
+        is_off = role is SWITCHED and kwargs.get("inplace") is False
+        if is_off or role is PLAIN or role is QUESTION:
             return function(*args, **kwargs)
         if args and (role is IN_PLACE or (role is SWITCHED and kwargs.get("training", True))):
             operands = (*args[1:], *kwargs.values()) if kwargs else args[1:]

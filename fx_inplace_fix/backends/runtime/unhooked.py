@@ -90,13 +90,12 @@ def adopt_all() -> None:
         return
     hooks = SavedTensorHooks(ScopeState(Policy(repairs=True))).over(None)
     with private.torch_function_off(), private.transforms_off(), private.dispatch_modes_off():
-        nodes = _live_nodes(min(call.first_node for call in calls))
-        adopted = sum(slots.hook_saved_tensors(node, *hooks) for node in nodes)
+        for node in _live_nodes(min(call.first_node for call in calls)):
+            slots.hook_saved_tensors(node, *hooks)
     for call in calls:
         if call.on_running_adoption is not None:
             call.on_running_adoption()
-        if adopted:
-            call.on_adoption()
+        call.on_adoption()
         _pending.discard(call)
 
 

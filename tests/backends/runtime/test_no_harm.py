@@ -10,7 +10,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from helpers import batch, net, run_python, torch_state
+from helpers import batch, gradients, loss_of, net, run_python, torch_state
 from torch import nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
@@ -358,6 +358,21 @@ def test_a_very_deep_graph_can_be_freed():
             del h
     """
     assert run_python("-c", program).returncode == 0
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_forward_may_forbid_hooks(way):
+    def forward(self, x):
+        with torch.autograd.graph.disable_saved_tensors_hooks("none here"):
+            with pytest.raises(RuntimeError, match="none here"):
+                torch.autograd.graph.save_on_cpu().__enter__()
+            return self.a(x).sin()
+
+    (convert, context), model, x = WAYS[way], net(forward), batch()
+    expected, fixed = gradients(loss_of(model(x)), model), convert(model)
+    for _ in range(3):
+        with context():
+            torch.testing.assert_close(gradients(loss_of(fixed(x)), model), expected)
 
 
 class Interrupter:
