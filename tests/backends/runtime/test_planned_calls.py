@@ -237,7 +237,7 @@ def test_a_dropped_model_and_graph_are_freed_at_once():
         references = weakref.ref(fixed.a.weight), weakref.ref(output.untyped_storage())
         del fixed, output
         assert [reference() for reference in references] == [None, None]
-        assert not unhooked.any_tensor_is_saved()
+        assert not unhooked._pending
     finally:
         gc.enable()
 
