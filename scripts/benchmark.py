@@ -27,9 +27,11 @@ from typing import NamedTuple
 import torch
 from torch import nn
 from torch.autograd.graph import allow_mutation_on_saved_tensors
+from torch.overrides import TorchFunctionMode
 
 from fx_inplace_fix import analyze, copy_on_write, diagnose, make_autograd_safe
 from fx_inplace_fix.errors import InternalError
+from fx_inplace_fix.examine.diagnosis import diagnosis
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT))
@@ -107,6 +109,22 @@ def functionalized(model):
     return model
 
 
+class EmptyMode(TorchFunctionMode):
+    """Does nothing. It is the least that any tool costs which sees a write that first runs late."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+def under_empty_mode(model):
+    def forward(*args, **kwargs):
+        with EmptyMode():
+            return plain(*args, **kwargs)
+
+    plain, model.forward = model.forward, forward
+    return model
+
+
 class Contender(NamedTuple):
     """One way to train a workload."""
 
@@ -126,7 +144,10 @@ CONTENDERS = {
     "copy_on_write, step": Contender(around_step=copy_on_write),
     "allow_mutation": Contender(around_step=allow_mutation_on_saved_tensors, is_peer=True),
     "functionalize": Contender(functionalized, is_peer=True),
+    "empty mode": Contender(under_empty_mode, by_hand=True),
     "diagnose": Contender(around_step=diagnose, by_hand=True),
+    # This one logs every op, as `diagnose` does in a model's first two steps.
+    "diagnose, logging": Contender(around_step=partial(diagnosis, keep_going=True), by_hand=True),
     "detect_anomaly": Contender(
         around_step=torch.autograd.detect_anomaly, by_hand=True, is_peer=True
     ),
