@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..compat import patches
-from ..compat.torch_private import base_of
+from ..compat.torch_private import base_of, hide_from_checkpoints
 from ..effects.calls import Args, Kwargs, Op, map_tensors, short_name
 from ..effects.writes import MAKES_LEAF, SPLITS
 from ..ir.site import is_ours
@@ -48,6 +48,7 @@ def _clone(tensor: Tensor) -> Tensor:
 
 
 _HOOKS = _clone, lambda copy: copy
+hide_from_checkpoints(_clone, None)
 
 
 class BackwardHookFunction(torch.autograd.Function):
