@@ -56,8 +56,6 @@ def plan_run(run: RunLog, hazards: Sequence[Hazard]) -> list[PlannedTrace]:
     """The stretches of a recorded run, each with a plan for the `hazards` that the run showed."""
     with collection_paused():
         traces = [build_trace(steps) for steps in run.steps.stretches()]
-        for each in traces:
-            each.has_gaps = run.has_gaps
         return [
             _plan_recorded(each, hazards, each is traces[-1] and run.has_failed) for each in traces
         ]

@@ -14,7 +14,7 @@ from fx_inplace_fix import analyze, diagnose
 from fx_inplace_fix.backends.runtime.handlers import new_scope
 from fx_inplace_fix.backends.runtime.policy import Policy
 from fx_inplace_fix.backends.source.files import write_changes
-from fx_inplace_fix.capture.recorded import log, writes
+from fx_inplace_fix.capture.recorded import results, writes
 from fx_inplace_fix.capture.recorded.builder import build_trace
 from fx_inplace_fix.capture.recorded.monitor import Monitor
 from fx_inplace_fix.capture.symbolic.signature import Call
@@ -283,7 +283,7 @@ def test_a_logged_parameter_can_be_swapped():
 
 
 def test_a_fault_in_logging_is_ours_and_the_run_goes_on(monkeypatch):
-    monkeypatch.delattr(log, "Result")
+    monkeypatch.delattr(results, "Result")
     with pytest.warns(InternalError), diagnose() as report:
         total = torch.ones(2).sum()
     assert total == 2 and not report.complete

@@ -1,15 +1,14 @@
 """`diagnose` logs no ops in a step that repeats healthy ones, and still deals with a late write."""
 
 import textwrap
-import threading
 
 import pytest
 import torch
-from helpers import Net, batch, net
+from helpers import batch, net, run_python
 
 from fx_inplace_fix import diagnose
 from fx_inplace_fix.backends.source.files import write_changes
-from fx_inplace_fix.capture.recorded import evidence, log
+from fx_inplace_fix.capture.recorded import log
 from fx_inplace_fix.examine.diagnosis import diagnosis
 from fx_inplace_fix.ir.site import call_model
 
@@ -111,18 +110,31 @@ def test_a_block_for_each_step_logs_the_first_two_and_the_one_after_a_hazard(mon
     assert "clone" not in patches[5] and ".exp().clone()" in patches[6]
 
 
-def test_only_a_thread_that_may_use_torch_costs_checksums(monkeypatch):
-    def checksums_beside(target):
-        sums, thread = [], threading.Thread(target=target)
-        monkeypatch.setattr(evidence, "checksum_of", lambda tensor: sums.append(1))
-        thread.start()
-        with diagnose():
-            Net().a(batch().requires_grad_()).sum().backward()
-        done.set()
-        thread.join()
-        done.clear()
-        return len(sums)
+def test_a_later_model_keeps_its_own_reason_for_having_no_edit():
+    healthy, x = net(with_late_write, is_late=False), batch()
+    broken = net(lambda self, x: self.a.weight.mul_(2))
+    with pytest.raises(RuntimeError), diagnose() as report:
+        for model in (healthy, healthy, healthy, healthy, broken):
+            model(x).sum().backward()
+    assert "Not patched" in report.patch() and "no longer logged" not in report.patch()
 
-    done = threading.Event()
-    assert checksums_beside(done.wait) == 0
-    assert checksums_beside(lambda: done.wait()) > 0
+
+@pytest.mark.slow
+def test_only_a_thread_that_may_use_torch_costs_checksums():
+    program = """if True:
+        import io, threading, time
+        from rich.console import Console
+        from rich.progress import Progress
+        from fx_inplace_fix.capture.recorded.checksums import other_threads_may_write
+
+        with Progress(console=Console(file=io.StringIO())):
+            time.sleep(0.5)  # Until its thread has left the code that starts any thread.
+            assert threading.active_count() == 2 and not other_threads_may_write()
+            timer = threading.Timer(100, print)
+            timer.start()
+            is_suspect = other_threads_may_write()
+            timer.cancel()
+        assert is_suspect
+    """
+    result = run_python("-c", program)
+    assert result.returncode == 0, result.stderr

@@ -39,7 +39,8 @@ class VersionSnapshot:
     """
 
     def __init__(self, weights: Sequence[Tensor], first_node: int) -> None:
-        self.weights, self.versions = weights, list(map(private.version_of, weights))
+        self.weights = weights
+        self.versions: list[int] = []
         self.first_node = first_node
         self.backward_id: int | None = None
         self.has_moved = False
@@ -48,9 +49,11 @@ class VersionSnapshot:
         """How many of the watched nodes no backward pass has freed yet."""
 
     def watch(self, outputs: Sequence[Tensor]) -> None:
+        """Takes the versions as the call ends, after any write of its own."""
         if not has_room_for_snapshot():
             return
         _watching.add(self)
+        self.versions = list(map(private.version_of, self.weights))
         for node in {root_of(output).grad_fn for output in outputs[-MOST_WATCHED:]}:
             if node is not None and private.node_number(node) >= self.first_node:
                 private.add_prehook(node, self._check)
@@ -82,6 +85,8 @@ class VersionSnapshot:
             pending += [parent for parent, _ in node.next_functions]
             try:
                 slots.read_saved_tensors(node)
+            except InplaceError:  # It is from our own hooks, and has the choices.
+                raise
             except RuntimeError as error:
                 if VERSION_ERROR in str(error):
                     found = str(error).partition(" Hint:")[0]

@@ -34,7 +34,8 @@ class RecordedTrace(Trace):
 def build_trace(steps: Sequence[TrainingStep]) -> RecordedTrace:
     """One trace for `steps`, which follow each other without a gap."""
     models = list({key: model for step in steps for key, model in step.models.items()}.values())
-    builder = _Builder(RecordedTrace([], [], [], models, shape_specialized=True))
+    has_gaps = any(step.has_gaps for step in steps)
+    builder = _Builder(RecordedTrace([], [], [], models, shape_specialized=True, has_gaps=has_gaps))
     for step in steps:
         for entry in step.entries:
             builder.add(entry)

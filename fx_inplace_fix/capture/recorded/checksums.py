@@ -14,9 +14,7 @@ from torch import Tensor
 
 from ...compat import torch_private as private
 from ...effects.tensors import PLAIN_TYPES, span_of, storage_of
-from ...ir.site import Owner, owner_of
-
-_POOLS = "concurrent.futures.thread", "multiprocessing.pool"
+from ...ir.site import Owner, is_ours, owner_of
 
 
 def other_threads_may_write() -> bool:
@@ -26,14 +24,20 @@ def other_threads_may_write() -> bool:
     """
     others = sys._current_frames()
     del others[threading.get_ident()]
-    return any(_may_use_torch(frame) for top in others.values() for frame, _ in walk_stack(top))
+    return not all(_is_harmless([frame for frame, _ in walk_stack(top)]) for top in others.values())
 
 
-def _may_use_torch(frame: FrameType) -> bool:
-    owner, names = owner_of(frame.f_code.co_filename), frame.f_globals
-    if owner is Owner.PACKAGE:
-        return "torch" in names
-    return owner is Owner.USER or names.get("__name__") in _POOLS
+def _is_harmless(frames: list[FrameType]) -> bool:
+    """A thread that is all in Python's own code, as an idle pool's is, may yet run anything."""
+    is_known = False
+    for frame in frames:
+        file, names = frame.f_code.co_filename, frame.f_globals
+        owner = owner_of(file)
+        if owner is Owner.USER or (owner is Owner.PACKAGE and "torch" in names):
+            return False
+        is_queue = names.get("__name__") == "multiprocessing.queues"  # A `DataLoader` has these.
+        is_known |= owner is not Owner.PLUMBING or is_ours(file) or is_queue
+    return is_known
 
 
 def checksum_of(tensor: Tensor) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from types import FrameType
 from typing import Any, TypeVar
@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from ...compat import torch_private as private
 from ...compat.torch_private import torch_function_off
 from ...compat.tracing import any_autocast
-from ...effects.calls import Args, Kwargs, Op, short_name, tensors_in
+from ...effects.calls import Args, Kwargs, Op, tensors_in
 from ...effects.twins import Layout
-from ...effects.writes import SPLITS, unread_by, written_by
+from ...effects.writes import unread_by, written_by
 from ...ir.site import Spot, path_in_torch, spot
-from ...ir.trace import Alias
 from ..models import runs_stock_forward
-from .entries import Call, Entered, Entry, Form, Left, MemoryId, Result, Seen, Write
+from .entries import Call, Entered, Entry, Form, Left, MemoryId, Seen, Write
 from .events import running
 from .module_copies import ModuleCopies, ModuleCopy, own_tensors
+from .results import add_results
 from .saved import memories_of
 from .stacks import Stack, Stacks
 from .steps import LONGEST_STEP, Steps
@@ -62,9 +62,7 @@ class RunLog:
     def __init__(self, on_error: Callable[[Exception], object]) -> None:
         self.steps, self._module_copies = Steps(), ModuleCopies()
         self.is_on = self.is_awake = True
-        self.has_gaps = False
-        """Whether it has ever rested."""
-        self._may_rest = True
+        self._may_rest, self._has_rested = True, False
         self.has_failed = False
         """Whether a call has raised since the last backward pass, and may have ended the run."""
         self._on_error = on_error
@@ -83,10 +81,12 @@ class RunLog:
     def set_resting(self, is_resting: bool) -> None:
         is_resting = is_resting and self._may_rest
         self.is_awake = self.is_on and not is_resting
-        self.has_gaps |= is_resting
+        self._has_rested |= is_resting
+        self.steps.current.has_gaps |= is_resting
 
     def stay_awake(self) -> None:
         """The later uses of a written tensor decide its repair, so none of them may be missed."""
+        self.steps.current.has_gaps |= self.is_resting
         self._may_rest, self.is_awake = False, self.is_on
 
     def stop(self) -> None:
@@ -152,6 +152,7 @@ class RunLog:
 
     def note_hazard(self) -> None:
         self.steps.current.has_news |= self.is_on
+        self.steps.current.has_gaps |= self.is_resting
 
     def _safely(self, work: Callable[..., T], *args: Any) -> T | None:
         if not self.is_on:
@@ -175,7 +176,7 @@ class RunLog:
             raise
         finally:
             self._thread.call = None
-        self._safely(self._end, call, (args, kwargs), result)
+        self._safely(add_results, call, self._tensors, (args, kwargs), result)
         return result
 
     def _add(self, entry: Entry) -> None:
@@ -247,7 +248,7 @@ class RunLog:
 
     def _catch_up(self, targets: list[Tensor]) -> None:
         """Logs the saves of these tensors that were made while the log was resting."""
-        for target in targets if self.has_gaps else ():
+        for target in targets if self._has_rested else ():
             records = (saved for memory in memories_of(target) for saved in memory.saved())
             saves = [saved.evidence for saved in records if saved.is_read and saved.evidence]
             missed = [save for save in saves if save.call is None]
@@ -262,7 +263,7 @@ class RunLog:
             return self._save(tensor)
         call = self._begin(Form.READ, "an earlier op", (), {})
         if call is not None:
-            self._end(call, ((), {}), tensor)
+            add_results(call, self._tensors, ((), {}), tensor)
             call.saves.append((memory_of(tensor), None))
         return call
 
@@ -315,18 +316,6 @@ class RunLog:
             self._layers_met.add(layer)
             self.steps.current.has_news = True
 
-    def _end(self, call: Call, arguments: tuple[Any, Any], result: object) -> None:
-        for position, tensor in [((), result)] if type(result) is Tensor else _placed(result, ()):
-            assert isinstance(tensor, Tensor)
-            # An id may be that of a freed view of the same memory, so only the object counts.
-            seen = self._tensors.get(tensor) if _is_among(tensor, *arguments) else None
-            seen = seen or self._tensors.add(tensor)
-            view = None if private.base_of(tensor) is None else _view_kind(call, tensor, position)
-            call.results.append(Result(seen, position, view, tensor.requires_grad))
-            if call.write is not None and "out" in call.kwargs:
-                before = call.write.layouts.get(call.write.targets[-1])
-                call.write.resizes = before is None or before.shape != tensor.shape
-
     def _save(self, tensor: Tensor) -> Call | None:
         # Outside any call, it is a checkpoint that saves, or an `apply` that was bound earlier.
         call = self._thread.call or self._begin(Form.READ, "save", (tensor,), {})
@@ -367,27 +356,3 @@ def _is_optimizers(file: str) -> bool:
 
 def _has_hooks(module: nn.Module, tables: Sequence[str]) -> bool:
     return any(map(vars(module).get, tables)) or any(private.GLOBAL_HOOKS)
-
-
-def _is_among(tensor: Tensor, args: Args, kwargs: Kwargs) -> bool:
-    for argument in args:
-        if argument is tensor:
-            return True
-        if type(argument) in (list, tuple) and _is_among(tensor, argument, {}):
-            return True
-    return bool(kwargs) and _is_among(tensor, tuple(kwargs.values()), {})
-
-
-def _placed(result: object, position: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    if isinstance(result, Tensor):
-        yield position, result
-    elif isinstance(result, list | tuple) and not (result and type(result[0]) in (int, float)):
-        for index, item in enumerate(result):
-            yield from _placed(item, (*position, index))
-
-
-def _view_kind(call: Call, view: Tensor, position: tuple[int, ...]) -> Alias:
-    if not position or call.form is not Form.OP:
-        return Alias.VIEW
-    is_piece = private.view_origin(view) == private.ViewOrigin.MULTI_OUTPUT_NODE
-    return Alias.PIECE if is_piece or short_name(call.callee) in SPLITS else Alias.VIEW

@@ -28,6 +28,8 @@ class TrainingStep:
     """The weightless copies of the models that it called, by their ids."""
     has_news: bool = False
     """Whether it showed a new hazard, or a write from a new chain of calls."""
+    has_gaps: bool = False
+    """Whether the log has rested in it."""
     reaches_back_to: int = 0
     """The earliest step whose saved tensors its backward pass read."""
 
