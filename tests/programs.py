@@ -183,6 +183,11 @@ def programs(draw):
             line = f"{names[-1]} = {line}"
         lines.append(line)
     outputs = draw(st.lists(st.sampled_from(names[1:]), max_size=2)) + [f"{names[-1]} * v0"]
+    return program_of(lines, outputs)
+
+
+def program_of(lines, outputs):
+    """The source of a model whose forward has these statements, after `v0 = self.fc(x)`."""
     body = "\n".join(" " * 8 + line for line in lines)
     used = (name for name in PARTS if f"self.{name}" in body)
     parts = "\n".join(f"        self.{name} = {PARTS[name]}" for name in used)

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, seed, settings
-from programs import load, loss_of, programs, two_calls
+from programs import load, loss_of, program_of, programs, two_calls
 
 from fx_inplace_fix import InplaceError, analyze, copy_on_write, make_autograd_safe, pipeline
 from fx_inplace_fix.backends.runtime.savers import SaverPlan
@@ -230,6 +230,28 @@ def test_forward_and_gradients_in_each_tier_and_after_a_patch(source):
         path = Path(folder, "program.py")
         path.write_text(source)
         check_program(path, source)
+
+
+RARE = {
+    "a view that another thread takes": [
+        "v1 = self.hooked(v0.double())",
+        "v2 = self.in_thread(lambda: v1.t())",
+        "v3 = v2 * v1",
+        "v2[1:3].add_(v3[:2].cos())",
+    ],
+    "a bound Function on a written view": [
+        "v1 = self.hooked(v0.double())",
+        "v1.fill_diagonal_(0.3)",
+        "v3 = square(v1)",
+    ],
+}
+
+
+@pytest.mark.parametrize("lines", RARE.values(), ids=RARE)
+def test_a_program_that_is_seldom_drawn(lines, tmp_path):
+    path, source = tmp_path / "program.py", program_of(lines, ["v3 * v0"])
+    path.write_text(source)
+    check_program(path, source)
 
 
 def teardown_module():

@@ -158,7 +158,7 @@ class ViewRebasing:
         view, is_leaf = special_view(target), leaf_refusal(target) is not None
         is_piece = view is Cause.SPLIT_OUTPUT and views.is_split and not views.passed_in_bulk
         # The history of each has a custom backward, which must stay on the gradient's path.
-        through = _ancestors_among(views.live(), target) if view else []
+        through = _ancestors_among(views.live(), target, self.origins.get(target)) if view else []
         through += [target] if view and not is_piece and target not in self.origins else []
         clones = [tensor.clone() for tensor in through]
         has_new_root = is_leaf or not in_place
@@ -206,10 +206,12 @@ class ViewRebasing:
         return self.stand_ins[view]
 
 
-def _ancestors_among(views: list[Tensor], target: Tensor) -> list[Tensor]:
-    """Those of `views` that `target` was taken from."""
+def _ancestors_among(views: list[Tensor], target: Tensor, origin: Tensor | None) -> list[Tensor]:
+    """Those of `views` that `target` was taken from. It is known to be a view of `origin`."""
     end = root_of(target).grad_fn
     ancestors, pending = set(), [target.grad_fn] if views else []
+    # Each thread numbers its nodes from zero, so the walk ends at a view that another has taken.
+    pending += [] if origin is None else [history_of(origin)]
     while pending:
         node = pending.pop()
         is_newer = node is not None and (

@@ -37,7 +37,8 @@ _SIDE_EFFECTS = (
     *(stop_gradients, private.SET_GRAD_ENABLED, private.enter_autocast, private.exit_autocast),
     *(private.open_backward_hooks, private.ASSERT, expect_argument),
 )
-_NOT_OPS = QUESTIONS | {"item", "_assert", "_set_grad_enabled"}
+# Autograd itself resets the hooks of a view whose history it rebuilds.
+_NOT_OPS = QUESTIONS | {"item", "_assert", "_set_grad_enabled", "_backward_hooks ="}
 _HOOKS = "setup_input_hook", "setup_output_hook"
 
 
