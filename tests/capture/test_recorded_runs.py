@@ -168,6 +168,16 @@ SCRIPTS = {
         loss = y.sum()
         loss.backward()
     """,
+    "second order": """
+        fast = [fc.weight.clone()]
+        for _ in range(2):
+            inner = (fc(x) @ fast[0]).square().sum()
+            slopes = torch.autograd.grad(inner, fast, create_graph=True)
+            for weight, slope in zip(fast, slopes):
+                weight -= 0.01 * slope
+        loss = (x @ fast[0]).sum()
+        loss.backward()
+    """,
     "checkpoint": """
         def block(y):
             y = y.exp()

@@ -67,6 +67,9 @@ def _from_traces(hazard: Hazard, traced: list[Outcome], planner: SourcePlanner) 
     # A write that is out of place harms no saver, whether or not the trace knows of that one.
     if any(own) or line_of(hazard.written_at) in planner.moved_lines:
         return traced
+    # With `create_graph`, a pass saves again what the forward saved, and so gets that saver's copy.
+    if hazard.saver in ("grad", "backward") and any(each.has_saver for each in traced):
+        return traced
     if copies := planner.copies_for_saver(hazard):
         return traced + copies
     reason = _why_no_fix(hazard, planner.lines.traces, planner.lines.sources)
