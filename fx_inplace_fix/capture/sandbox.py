@@ -58,13 +58,28 @@ class Copies:
         return view.data
 
 
+def _accelerator_in_use() -> str | None:
+    """Its device type, such as "cuda". Asking an unused one for a generator would start it."""
+    accelerator = torch.accelerator.current_accelerator()
+    if accelerator is None:
+        return None
+    is_initialized = getattr(torch.get_device_module(accelerator), "is_initialized", lambda: True)
+    return accelerator.type if is_initialized() else None
+
+
+def device_generator_states() -> list[Tensor]:
+    """The state of the generator of each accelerator in use."""
+    if device_type := _accelerator_in_use():
+        backend = torch.get_device_module(device_type)
+        return [backend.get_rng_state(index) for index in range(torch.accelerator.device_count())]
+    return []
+
+
 def same_torch_stream() -> AbstractContextManager[None]:
     """Puts torch's generators back after the block, on the CPU and on each device in use."""
-    accelerator = torch.accelerator.current_accelerator()
-    backend = accelerator and torch.get_device_module(accelerator)
-    if accelerator and getattr(backend, "is_initialized", lambda: True)():
+    if device_type := _accelerator_in_use():
         devices = range(torch.accelerator.device_count())
-        return torch.random.fork_rng(devices, device_type=accelerator.type)
+        return torch.random.fork_rng(devices, device_type=device_type)
     return torch.random.fork_rng([], device_type="cpu")
 
 

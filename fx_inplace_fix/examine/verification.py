@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.models import as_module
+from ..capture.sandbox import device_generator_states
 from ..capture.symbolic.signature import CONSTANTS, Call
 from ..compat import torch_private as private
 from ..compat.messages import is_refusal
@@ -130,7 +131,7 @@ def _run(
             **{f"output {position}": tensor for position, tensor in enumerate(outputs)},
             **{f"argument {i}": t for i, t in arguments.items() if id(t) not in passed},
             **{f"`{name}`": buffer for name, buffer in model.named_buffers()},
-            "the random stream": torch.get_rng_state(),
+            "the random stream": torch.cat([torch.get_rng_state(), *device_generator_states()]),
         }
         parameters = {f"`{name}`": parameter for name, parameter in model.named_parameters()}
         run = _Run(map_tensors(strided_copy, seen))

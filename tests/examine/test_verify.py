@@ -3,6 +3,7 @@ import torch
 from helpers import Residual, batch, net
 
 from fx_inplace_fix import UsageError, VerificationError, make_autograd_safe, verify
+from fx_inplace_fix.examine import verification
 from models_zoo.patterns import SILENT
 
 
@@ -104,3 +105,13 @@ def test_a_backward_that_drops_main_grad_fails():
         verify(model, twin, batch())
     verify(model, make_autograd_safe(model), batch())
     assert not model.b.weight.main_grad.any()
+
+
+def test_another_draw_on_an_accelerator_fails(monkeypatch):
+    """A generator of the test's own stands in for that of a GPU."""
+    generator = torch.Generator()
+    monkeypatch.setattr(verification, "device_generator_states", lambda: [generator.get_state()])
+    model = net(lambda self, x: self.a(x))
+    draws = like(model, lambda self, x: (self.a(x), torch.rand(1, generator=generator))[0])
+    with pytest.raises(VerificationError, match="random stream differs"):
+        verify(model, draws, batch())
