@@ -125,7 +125,7 @@ def _ignore(module, grad_input, grad_output):
 
 class LeafAccumulator(Pattern):
     def forward(self, x):
-        total = torch.zeros((), requires_grad=True)
+        total = torch.zeros((), device=x.device, requires_grad=True)
         for layer in (self.first, self.second):
             if self.by_hand:
                 total = total + layer(x).square().mean()

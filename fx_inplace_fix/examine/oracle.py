@@ -136,7 +136,7 @@ class _Writable(TorchFunctionMode):
     ) -> Any:
         kwargs, name = dict(kwargs or {}), short_name(function)
         if name in MAKES_LEAF and all(args[1:]) and not args[0].requires_grad:
-            return args[0].add_(torch.zeros((), requires_grad=True))
+            return args[0].add_(torch.zeros((), device=args[0].device, requires_grad=True))
         out = kwargs.pop("out", None)
         result = function(*args, **kwargs)
         if isinstance(out, Tensor):

@@ -136,7 +136,7 @@ def _run(
         parameters = {f"`{name}`": parameter for name, parameter in model.named_parameters()}
         run = _Run(map_tensors(strided_copy, seen))
         generator = torch.Generator().manual_seed(0)
-        weights = [torch.randn(output.shape, generator=generator) for output in outputs]
+        weights = [torch.randn(o.shape, generator=generator, device="cpu") for o in outputs]
         pairs = [(o, w.to(o)) for o, w in zip(outputs, weights) if o.requires_grad]
         if context is not nullcontext:
             isolate_functions([output for output, _ in pairs])

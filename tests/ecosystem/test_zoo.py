@@ -44,6 +44,13 @@ class TestPatterns:
             actual = two_calls(built(pattern))
         torch.testing.assert_close(actual, two_calls(built(pattern, True)))
 
+    def test_the_default_device_need_not_be_the_cpu(self, pattern):
+        model = built(pattern)
+        inputs = model.inputs()
+        with torch.device("meta"):
+            assert analyze(model, inputs).hazards
+            verify(model, make_autograd_safe(model, inputs), inputs)
+
     def test_analyze_and_diagnose_name_the_lines(self, pattern):
         model = built(pattern)
         with pytest.raises(RuntimeError) if pattern not in SILENT else torch.enable_grad():  # noqa: SIM117
