@@ -63,9 +63,10 @@ def _option_behind(lines: Lines, made: Constructor) -> tuple[list[Node], list[Co
         layers.append(Constructor(source, call, use))
     default = defaults_of(function)[name]
     values = [Node(source, default)] if default else []
-    for caller in lines.program.calls_of(source, function)[0]:
+    calls = lines.program.calls_of(source, function)
+    for caller in calls.found:
         values += [Node(caller.source, a) for a in arguments_for(function, name, caller.node)]
-    if not all(isinstance(value, ast.Constant) for _, value in values):
+    if calls.is_partial or not all(isinstance(value, ast.Constant) for _, value in values):
         return None
     literals = [each for each in values if getattr(each.node, "value", False)]
     return (literals, layers) if literals else None

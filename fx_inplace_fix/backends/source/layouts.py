@@ -150,7 +150,8 @@ def _mixes_dtypes(lines: Lines, planned: PlannedTrace) -> bool:
 def _has_narrow_floats(lines: Lines, source: Source) -> bool:
     """Whether a file that can run this code uses half precision anywhere."""
     project = lines.program.project
-    for names in map(project.names, project.users_of(source)):
+    files = (file for word in ("autocast", *_NARROW) for file in project.users_of(source, word))
+    for names in map(project.names, files):
         uses = (use for word in _NARROW for use in names.attributes.get(word, ()))
         if "autocast" in names.variables or any(not is_self(use.value) for use in uses):
             return True
@@ -158,9 +159,12 @@ def _has_narrow_floats(lines: Lines, source: Source) -> bool:
 
 
 def _names_elsewhere(lines: Lines, source: Source, scope: Scope, words: frozenset[str]) -> bool:
-    """Whether one of `words` is on a path that no trace took, in this class or in a caller."""
+    """Whether one of `words` may be on a path that no trace took, in this class or in a caller."""
     regions = [Node(source, class_of(source, scope) or scope)]
-    for call in lines.program.calls_of(source, scope)[0]:
+    calls = lines.program.calls_of(source, scope)
+    if calls.is_partial:
+        return True
+    for call in calls.found:
         regions.append(Node(call.source, scope_of(call.source, call.node)))
     for file, region in dict.fromkeys(regions):
         for use in ast.walk(region):

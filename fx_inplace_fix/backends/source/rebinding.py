@@ -182,6 +182,7 @@ def _return_from_hook(lines: Lines, source: Source, scope: Scope, name: str) -> 
         return []
     uses = lines.program.callers.of_definition(source, scope)
     leaves_early = any(isinstance(node, ast.Return) for node in ast.walk(scope))
-    if not uses.is_forward_hook or uses.calls or leaves_early or _assigns(source, scope, name):
+    is_only_hook = uses.is_forward_hook and not (uses.calls or uses.is_partial)
+    if not is_only_hook or leaves_early or _assigns(source, scope, name):
         return []
     return [source.after_statement(scope.body[-1], f"return {name}")]

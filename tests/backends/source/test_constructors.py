@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from programs import load
 from fx_inplace_fix import analyze, verify
 from fx_inplace_fix.backends.source.constructors import with_layer_places
 from fx_inplace_fix.backends.source.files import write_changes
+from fx_inplace_fix.backends.source.source import Source
 
 # `nn.ReLU( True)`, with its extra space, marks the one harmful layer.
 TEMPLATE = """\
@@ -181,3 +183,46 @@ def test_a_hazard_names_its_layer_and_the_line_that_made_it(tmp_path):
     (hazard,) = with_layer_places(analyze(model, torch.ones(2, 4)).hazards, [model])
     assert hazard.layer.path == "net.5"
     assert "( True)" in lines[hazard.layer.made_at.line - 1]
+
+
+@pytest.fixture
+def parsed(monkeypatch, tmp_path):
+    """The names of the test's files that get parsed."""
+    names, parse = set(), Source.__init__
+
+    def noting(self, file, data):
+        if Path(file).is_relative_to(tmp_path):
+            names.add(Path(file).name)
+        parse(self, file, data)
+
+    monkeypatch.setattr(Source, "__init__", noting)
+    return names
+
+
+def model_with_importers(folder, count, line):
+    folder.mkdir(exist_ok=True)
+    for number in range(count):
+        (folder / f"user_{number}.py").write_text(f"import model\n{line}\n")
+    body = "self.net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.ReLU( True))"
+    write_model(folder / "model.py", "", body)
+    return load(folder / "model.py")
+
+
+def test_the_neighbours_of_an_installed_package_are_not_searched(tmp_path, parsed):
+    model = model_with_importers(tmp_path / "site-packages", 3, "model.Model().net")
+    (hazard,) = analyze(model, batch()).hazards
+    assert hazard.layer.made_at and parsed == {"model.py"}
+
+
+def test_only_the_files_that_spell_a_name_are_parsed(tmp_path, parsed):
+    model = model_with_importers(tmp_path, 150, "network = None")
+    (tmp_path / "caller.py").write_text("import user_0\nuser_0.model.Model().net\n")
+    (change,) = analyze(model, batch()).source_patch.changes
+    assert b"( False)" in change.after and parsed == {"model.py", "caller.py"}
+
+
+def test_a_name_that_is_everywhere_is_not_followed_and_not_trusted(tmp_path, parsed):
+    report = analyze(model_with_importers(tmp_path, 150, "thing.net"), batch())
+    assert report.hazards[0].layer.made_at
+    assert not report.source_patch.changes and "too many possible callers" in report.patch()
+    assert parsed == {"model.py"}

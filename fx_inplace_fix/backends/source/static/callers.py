@@ -51,6 +51,8 @@ class Uses:
     homes: set[tuple[str, str]] = field(default_factory=set)
     """The class and the name of each attribute that holds it, alone or in a container."""
     is_forward_hook: bool = False
+    is_partial: bool = False
+    """Whether the search stopped early or left files out, so that there may be more uses."""
 
 
 class Callers:
@@ -63,16 +65,13 @@ class Callers:
         self._searching: set[ast.AST] = set()
         self.steps = 0
 
-    @property
-    def is_spent(self) -> bool:
-        """Whether searches now stop early, so that no answer shows all the uses."""
-        return self.steps > _MOST_STEPS
-
-    def instances(self, source: Source, cls: ast.ClassDef) -> list[Call]:
+    def instances(self, source: Source, cls: ast.ClassDef) -> Uses:
         """The calls that construct `cls` or a subclass."""
         bases = self.project.lineage(source, cls)[1:]
-        classes = [each for each in self.project.family_of(source, cls) if each not in bases]
-        return [call for each in classes for call in self.of_definition(*each).calls]
+        family = self.project.family_of(source, cls)
+        found = [self.of_definition(*each) for each in family if each not in bases]
+        calls = [call for uses in found for call in uses.calls]
+        return Uses(calls, is_partial=any(uses.is_partial for uses in found))
 
     def _of_value(self, source: Source, value: ast.expr) -> Uses:
         return _Search(self).run([Node(source, value)])
@@ -82,53 +81,10 @@ class Callers:
         if definition in self._searching:  # It returns what it gets from itself.
             return Uses()
         self._searching.add(definition)
-        uses = _Search(self).run(list(references(self.project, source, definition)))
+        search = _Search(self)
+        uses = search.run(list(search.references(source, definition)))
         self._searching.discard(definition)
         return uses
-
-
-def references(project: Project, source: Source, definition: ast.AST) -> Iterator[Node]:
-    """The expressions that name a function, a method or a class."""
-    name, parent = getattr(definition, "name", ""), source.parents[definition]
-    if isinstance(parent, ast.ClassDef):
-        # Every module has these two, so only those of `self` and `super()` can be told apart.
-        yield from _attribute_uses(project, source, parent, name, name in ("forward", "__init__"))
-    else:
-        yield from _variable_uses(project, source, definition, name)
-
-
-def _variable_uses(project: Project, source: Source, at: ast.AST, name: str) -> Iterator[Node]:
-    scope = scope_of(source, at)
-    if not isinstance(scope, ast.Module):
-        uses: Iterable[ast.Name] = project.names(source).within(scope, name)
-        yield from (Node(source, use) for use in uses if isinstance(use.ctx, ast.Load))
-        return
-    for file in project.users_of(source):
-        names = project.names(file)
-        aliases = {alias for alias, full in names.imported.items() if full.endswith(f".{name}")}
-        if file is source or "*" in names.imported:
-            aliases.add(name)
-        for alias in sorted(aliases):
-            uses = (use for use in names.variables.get(alias, ()))
-            yield from (Node(file, use) for use in uses if isinstance(use.ctx, ast.Load))
-        for use in names.attributes.get(name, ()):
-            full = names.imported.get(ast.unparse(use.value).partition(".")[0], "torch")
-            if not full.startswith("torch"):
-                yield Node(file, use)
-
-
-def _attribute_uses(
-    project: Project, source: Source, cls: ast.ClassDef | None, name: str, only_own: bool = False
-) -> Iterator[Node]:
-    family = project.family_of(source, cls) if cls else []
-    for file in dict.fromkeys([*project.users_of(source), *(each.source for each in family)]):
-        for use in project.names(file).attributes.get(name, ()):
-            if is_self(use.value):
-                is_ours = (file, class_of(file, use)) in family
-            else:
-                is_ours = not (only_own or project.is_import(file, getattr(use.value, "id", "")))
-            if is_ours and isinstance(use.ctx, ast.Load):
-                yield Node(file, use)
 
 
 class _Search:
@@ -141,9 +97,59 @@ class _Search:
 
     def run(self, starts: list[Node]) -> Uses:
         self._follow_all(starts, 0)
-        while self.pending and not self.callers.is_spent:
+        while self.pending and self.callers.steps <= _MOST_STEPS:
             self._step(*self.pending.pop())
+        self.uses.is_partial |= bool(self.pending)
         return self.uses
+
+    def references(self, source: Source, definition: ast.AST) -> Iterator[Node]:
+        """The expressions that name a function, a method or a class."""
+        name, parent = getattr(definition, "name", ""), source.parents[definition]
+        if isinstance(parent, ast.ClassDef):
+            # Every module has these two, so only those of `self` and `super()` can be told apart.
+            return self._attribute_uses(source, parent, name, name in ("forward", "__init__"))
+        return self._variable_uses(source, definition, name)
+
+    def _files_with(self, source: Source, name: str) -> Iterable[Source]:
+        if not self.project.is_common(source, name):
+            return self.project.users_of(source, name)
+        self.uses.is_partial = True
+        return dict.fromkeys([source, *self.project.traced()])
+
+    def _variable_uses(self, source: Source, at: ast.AST, name: str) -> Iterator[Node]:
+        scope = scope_of(source, at)
+        if not isinstance(scope, ast.Module):
+            uses: Iterable[ast.Name] = self.project.names(source).within(scope, name)
+            yield from (Node(source, use) for use in uses if isinstance(use.ctx, ast.Load))
+            return
+        for file in self._files_with(source, name):
+            names = self.project.names(file)
+            aliases = {alias for alias, full in names.imported.items() if full.endswith(f".{name}")}
+            if file is source or "*" in names.imported:
+                aliases.add(name)
+            for alias in sorted(aliases):
+                uses = (use for use in names.variables.get(alias, ()))
+                yield from (Node(file, use) for use in uses if isinstance(use.ctx, ast.Load))
+            for use in names.attributes.get(name, ()):
+                full = names.imported.get(ast.unparse(use.value).partition(".")[0], "torch")
+                if not full.startswith("torch"):
+                    yield Node(file, use)
+
+    def _attribute_uses(
+        self, source: Source, cls: ast.ClassDef | None, name: str, only_own: bool = False
+    ) -> Iterator[Node]:
+        project = self.project
+        family = project.family_of(source, cls) if cls else []
+        others = () if only_own else self._files_with(source, name)
+        for file in dict.fromkeys([*others, *(each.source for each in family)]):
+            for use in project.names(file).attributes.get(name, ()):
+                if is_self(use.value):
+                    is_ours = (file, class_of(file, use)) in family
+                else:
+                    owner = getattr(use.value, "id", "")
+                    is_ours = not (only_own or project.is_import(file, owner))
+                if is_ours and isinstance(use.ctx, ast.Load):
+                    yield Node(file, use)
 
     def _follow(self, source: Source, node: ast.AST, depth: int) -> None:
         self.callers.steps += 1
@@ -240,7 +246,7 @@ class _Search:
 
     def _bind_parameter(self, source: Source, function: Function, name: str, depth: int) -> None:
         is_packed = name in (p.arg for p in (function.args.vararg, function.args.kwarg) if p)
-        uses = _variable_uses(self.project, source, function.args, name)
+        uses = self._variable_uses(source, function.args, name)
         self._follow_all(uses, depth + is_packed)
 
     def _bind(self, source: Source, target: ast.AST, depth: int, at: ast.AST | None = None) -> None:
@@ -251,12 +257,12 @@ class _Search:
                 self._return(source, cls, depth)
             case ast.Name(id=name) if cls and source.parents[source.parents[target]] is cls:
                 self.uses.homes.add((cls.name, name))
-                self._follow_all(_attribute_uses(self.project, source, cls, name), depth)
+                self._follow_all(self._attribute_uses(source, cls, name), depth)
             case ast.Name(id=name):
-                self._follow_all(_variable_uses(self.project, source, target, name), depth)
+                self._follow_all(self._variable_uses(source, target, name), depth)
             case ast.Attribute(attr=name):
                 self.uses.homes.add((cls.name if cls and is_self(target.value) else "", name))
-                self._follow_all(_attribute_uses(self.project, source, cls, name), depth)
+                self._follow_all(self._attribute_uses(source, cls, name), depth)
             case ast.Subscript():
                 self._bind(source, target.value, depth + 1)
             case ast.Tuple() | ast.List():
@@ -275,5 +281,7 @@ class _Search:
     def _return(self, source: Source, node: ast.AST, depth: int) -> None:
         """The value comes out of each call of the function, or of the class, around `node`."""
         definition = node if isinstance(node, ast.ClassDef) else scope_of(source, node)
-        for call in self.callers.of_definition(source, definition).calls:
+        uses = self.callers.of_definition(source, definition)
+        self.uses.is_partial |= uses.is_partial
+        for call in uses.calls:
             self._follow(call.source, call.node, depth)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -44,6 +45,16 @@ _OUTSIDE: Tokens = frozenset([Mark.OUTSIDE])
 _ARRAY: Tokens = frozenset([Mark.MUTABLE])
 
 
+class Calls(NamedTuple):
+    """The calls that hand a function their arguments."""
+
+    found: list[Call]
+    is_used: bool
+    """Whether anything runs it at all."""
+    is_partial: bool
+    """Whether the search gave up before it had seen them all."""
+
+
 class Program:
     """The user's files, with what the traces have shown of them.
 
@@ -71,8 +82,8 @@ class Program:
                 return f"{found.seen_by} may read the write ({source.place_of(move.at)})"
             if not found.parameters:
                 continue
-            calls, is_used = self.calls_of(source, scope)
-            if self.callers.is_spent or len(pending) > _MOST_CALLERS:
+            calls, is_used, is_partial = self.calls_of(source, scope)
+            if is_partial or len(pending) > _MOST_CALLERS:
                 return _TOO_MANY
             if not (is_used or (is_called and move is pending[0][1])):
                 return f"the write may reach the caller's `{min(found.parameters)}`"
@@ -92,7 +103,7 @@ class Program:
             is_traced = self.has_run(call.source, call.node)
             if reason := self.who_sees(call.source, Move(call.node, operands[:1]), is_traced):
                 return reason
-        return _TOO_MANY if self.callers.is_spent else None
+        return _TOO_MANY if self.callers.of_value(source, constructor).is_partial else None
 
     def kinds_of(self, source: Source, node: ast.expr) -> Tokens:
         """What `node` may be besides a tensor: None, a number, or a list or an array."""
@@ -133,7 +144,7 @@ class Program:
 
     def _arguments_in(self, source: Source, scope: Scope, tokens: Tokens, name: str) -> list[Node]:
         names = {name} if Argument(name) in tokens else set()
-        calls = self.calls_of(source, scope)[0] if names else []
+        calls = self.calls_of(source, scope).found if names else []
         return [Node(c.source, given) for c in calls for given in self._given(c, scope, names)]
 
     def _given(self, call: Call, scope: Scope, parameters: set[str]) -> Iterator[ast.expr]:
@@ -141,23 +152,27 @@ class Program:
         for name in sorted(parameters):
             yield from arguments_for(scope, name, call.node, call.skip)
 
-    def _calls_of(self, source: Source, scope: Scope) -> tuple[list[Call], bool]:
-        """The calls that hand `scope` their arguments, and whether anything runs it at all."""
+    def _calls_of(self, source: Source, scope: Scope) -> Calls:
         if isinstance(scope, ast.Module):
-            return [], True
+            return Calls([], is_used=True, is_partial=False)
         if isinstance(scope, ast.Lambda):
-            calls = self.callers.of_value(source, scope).calls
-            return calls, bool(calls)
-        calls = list(self.callers.of_definition(source, scope).calls)
-        is_used, cls = bool(calls), source.parents[scope]
+            uses = self.callers.of_value(source, scope)
+            return Calls(uses.calls, bool(uses.calls), uses.is_partial)
+        uses = self.callers.of_definition(source, scope)
+        calls, is_used, is_partial = list(uses.calls), bool(uses.calls), uses.is_partial
+        cls = source.parents[scope]
         if isinstance(cls, ast.ClassDef) and scope.name in ("forward", "__call__", "__init__"):
-            for made in self.callers.instances(source, cls):
+            instances = self.callers.instances(source, cls)
+            is_partial |= instances.is_partial
+            for made in instances.calls:
                 if scope.name == "__init__":
                     calls.append(made)
                 else:
+                    uses = self.callers.of_value(made.source, made.node)
                     calls += self._calls_of_instance(made.source, made.node)
-                    is_used |= bool(self.callers.of_value(made.source, made.node).calls)
-        return calls, is_used
+                    is_used |= bool(uses.calls)
+                    is_partial |= uses.is_partial
+        return Calls(calls, is_used, is_partial)
 
     def _calls_of_instance(self, source: Source, constructor: ast.Call) -> list[Call]:
         """A layer that follows another in a `Sequential` never gets that container's argument."""

@@ -12,6 +12,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+from ....ir.site import Owner, owner_of
 from ..changes import repository_of
 from ..fixes import CannotPatch
 from ..source import Source, Sources
@@ -22,6 +23,7 @@ Definition = Function | ast.ClassDef
 _IMPORT = re.compile(rb"\b(?:from[ \t]+[\w.]+[ \t]+)?import\b[ \t]*(?:\([^)]*\)|.*)")
 _NOT_THE_USERS = frozenset({"site-packages", "dist-packages", "node_modules", "__pycache__"})
 _MOST_ENTRIES = 500  # A folder with more, and with no Python file, holds data.
+_MOST_FILES = 100  # To parse for one name. A hundred take a few seconds.
 
 
 class Node(NamedTuple):
@@ -80,8 +82,10 @@ class Project:
     def __init__(self, sources: Sources, traced_files: list[str]) -> None:
         self.sources, self.traced_files = sources, traced_files
         self.names = cache(Names)
-        self.users_of = cache(self._users_of)
         self.family_of = cache(self._family_of)
+        self._dependents = cache(self._find_dependents)
+        self._mentions = cache(self._find_mentions)
+        self._words = cache(_words_in)
         self._importers = cache(_importers)
         self._files = cache(_python_files)
 
@@ -102,9 +106,8 @@ class Project:
         """The user's files that `source` may have imported `name` from."""
         imported = self.names(source).imported
         full = imported.get(name) or imported.get("*")
-        if full and source.path.is_file():
-            modules = set(full.split("."))
-            files = self._files(_root_of(source.path))
+        if full:
+            modules, files = set(full.split(".")), self._files_around(source)
             yield from self._read([str(path) for path in files if _module_name(path) in modules])
 
     def methods(self, source: Source, cls: ast.ClassDef, name: str) -> list[Node]:
@@ -137,28 +140,57 @@ class Project:
     def is_import(self, source: Source, name: str) -> bool:
         return name in self.names(source).imported
 
-    def _users_of(self, source: Source) -> list[Source]:
-        """`source`, the files that the traces ran in, and those that import it, however far."""
-        files = dict.fromkeys([source.file])
-        if source.path.is_file():
-            importers = self._importers(self._files(_root_of(source.path)))
-            modules = [_module_name(source.path)]
-            for module in modules:
-                for path in importers.get(module, ()):
-                    if str(path) not in files:
-                        files[str(path)] = None
-                        modules.append(_module_name(path))
-        return list(dict.fromkeys(self._read([*files, *self.traced_files])))
+    def users_of(self, source: Source, name: str) -> Iterator[Source]:
+        """`source`, the files that the traces ran in, and those that may use its `name`."""
+        files = [source.file, *self._mentions(source, name), *self.traced_files]
+        return self._read(list(dict.fromkeys(files)))
+
+    def is_common(self, source: Source, name: str) -> bool:
+        """Whether too many files may use `name` to parse them all, as for `self.act` in a zoo."""
+        return len(self._mentions(source, name)) > _MOST_FILES
+
+    def traced(self) -> Iterator[Source]:
+        return self._read(self.traced_files)
+
+    def _find_mentions(self, source: Source, name: str) -> list[str]:
+        """Thousands of files may import one module, so only those with the name get parsed."""
+        files = self._dependents(source)
+        if name.isascii():  # Any other name has other bytes in each encoding.
+            files = [path for path in files if name.encode() in self._words(path)]
+        return [str(path) for path in files]
+
+    def _find_dependents(self, source: Source) -> list[Path]:
+        """The files that import `source`, however far."""
+        importers = self._importers(self._files_around(source))
+        files: dict[Path, None] = {}
+        modules = [_module_name(source.path)]
+        for module in modules:
+            for path in importers.get(module, ()):
+                if path not in files:
+                    files[path] = None
+                    modules.append(_module_name(path))
+        return list(files)
+
+    def _files_around(self, source: Source) -> tuple[Path, ...]:
+        """The files of the project that holds `source`.
+
+        An installed file has none. It is never edited, and around it lies every other package.
+        """
+        if owner_of(source.file) is Owner.PACKAGE or not source.path.is_file():
+            return ()
+        return self._files(_root_of(source.path))
 
     def _family_of(self, source: Source, cls: ast.ClassDef) -> list[Node]:
         """The classes whose methods may run on one object with those of `cls`."""
         family = [Node(source, cls)]
-        candidates = [Node(f, c) for f in self.users_of(source) for c in self.names(f).classes]
-        for _, parent in family:
-            for file, child in candidates:
-                bases = (ast.unparse(base).rpartition(".")[2] for base in child.bases)  # type: ignore[attr-defined]
-                if parent.name in bases and Node(file, child) not in family:  # type: ignore[attr-defined]
-                    family.append(Node(file, child))
+        parents = [cls.name]
+        for parent in parents:
+            for file in self.users_of(source, parent):
+                for child in self.names(file).classes:
+                    bases = (ast.unparse(base).rpartition(".")[2] for base in child.bases)
+                    if parent in bases and Node(file, child) not in family:
+                        family.append(Node(file, child))
+                        parents.append(child.name)
         return family + self.lineage(source, cls)[1:]
 
     def _read(self, files: list[str]) -> Iterator[Source]:
@@ -198,6 +230,10 @@ def _importers(files: tuple[Path, ...]) -> dict[str, list[Path]]:
             for word in set(re.findall(r"\w+", b" ".join(lines).decode(errors="replace"))):
                 importers[word].append(path)
     return importers
+
+
+def _words_in(path: Path) -> frozenset[bytes]:
+    return frozenset(re.findall(rb"\w+", path.read_bytes()))
 
 
 def _module_name(path: Path) -> str:
