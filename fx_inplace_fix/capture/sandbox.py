@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..effects.tensors import is_parameter, storage_of, strided_copy
-from .state import ShallowCopy, globals_of, is_users_class, reachable, replace_tensors
+from .state import ShallowCopy, globals_of, has_slots, is_users_class, reachable, replace_tensors
 
 
 class Copies:
@@ -102,7 +102,8 @@ def sandbox(*roots: Any) -> Iterator[Copies]:
     """Yields the copies, so that the caller can ask for those of its own tensors."""
     found = list(reachable(roots, through_code=True))
     containers = dict, list, set, deque, types.CellType
-    saved = [ShallowCopy(v) for v in found if isinstance(v, containers) or is_users_class(v)]
+    holders = (v for v in found if isinstance(v, containers) or has_slots(v) or is_users_class(v))
+    saved = [ShallowCopy(holder) for holder in holders]
     classes = [(v, type(v)) for v in found if isinstance(v, nn.Module)]  # Lazy layers change class.
     generators = [(v, v.get_state()) for v in found if isinstance(v, torch.Generator)]
     stored = [

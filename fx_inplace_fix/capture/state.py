@@ -6,18 +6,20 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from operator import is_
 from typing import Any
 
 from torch import Tensor
 
+from ..compat.new_types import FrozenDict
 from ..ir.site import Owner, owner_of
 
 _MISSING = object()
 
 
 class ShallowCopy:
-    """A shallow copy of a dict, list, set, deque, closure cell or class."""
+    """A shallow copy of a dict, list, set, deque, closure cell, class or object with slots."""
 
     def __init__(self, holder: Any) -> None:
         self.holder = holder
@@ -38,6 +40,8 @@ class ShallowCopy:
                 store(holder, key, before[key])
             elif isinstance(holder, dict):
                 del holder[key]
+            elif isinstance(key, types.MemberDescriptorType):
+                key.__delete__(holder)
             else:
                 delattr(holder, key)
         return changed
@@ -50,12 +54,29 @@ def entries(holder: Any) -> Iterable[tuple[Any, Any]]:
         return vars(holder).items()
     if isinstance(holder, types.CellType):
         return [] if holder == types.CellType() else [("cell_contents", holder.cell_contents)]
-    return ((id(item), item) for item in holder) if isinstance(holder, set) else enumerate(holder)
+    if isinstance(holder, set):
+        return ((id(item), item) for item in holder)
+    return enumerate(holder) if isinstance(holder, list | deque) else _filled_slots(holder)
+
+
+def has_slots(value: Any) -> bool:
+    """Whether it keeps attributes outside a `__dict__`, as a `dataclass(slots=True)` does."""
+    return hasattr(type(value), "__slots__") and not _is_machinery(value)
+
+
+def _filled_slots(holder: Any) -> Iterator[tuple[types.MemberDescriptorType, Any]]:
+    for base in type(holder).__mro__:
+        for member in vars(base).values() if "__slots__" in vars(base) else ():
+            if isinstance(member, types.MemberDescriptorType):
+                with suppress(AttributeError):  # The slot is empty.
+                    yield member, member.__get__(holder)
 
 
 def store(holder: Any, key: Any, value: Any) -> None:
     if isinstance(holder, type | types.CellType):
         setattr(holder, key, value)
+    elif isinstance(key, types.MemberDescriptorType):
+        key.__set__(holder, value)  # A frozen dataclass refuses `setattr`.
     else:
         holder[key] = value
 
@@ -73,9 +94,9 @@ def reachable(roots: Iterable[Any], through_code: bool) -> Iterator[Any]:
             pending += _used_by(value) if through_code else ()
             if not through_code or isinstance(value, types.ModuleType):
                 continue
-        elif isinstance(value, dict):
+        elif isinstance(value, dict | FrozenDict | types.MappingProxyType):
             pending += value.values()
-        elif isinstance(value, list | tuple | set | deque):
+        elif isinstance(value, list | tuple | set | frozenset | deque):
             pending += value
         elif isinstance(value, types.CellType):
             pending += [item for _, item in entries(value)]
@@ -83,6 +104,7 @@ def reachable(roots: Iterable[Any], through_code: bool) -> Iterator[Any]:
             pending += [value.__func__, value.__self__]
         if not isinstance(value, type | Tensor) and not _is_machinery(value):
             pending += [getattr(value, "__dict__", None), type(value)]
+            pending += [item for _, item in _filled_slots(value)] if has_slots(value) else ()
             pending += [getattr(value, n, None) for n in _PARTS.get(type(value).__name__, ())]
         yield value
 
@@ -135,7 +157,7 @@ def names_in(code: types.CodeType) -> set[str]:
 def replace_tensors(holders: Iterable[Any], replace: Callable[[Tensor], Tensor]) -> None:
     """Puts `replace(tensor)` for each tensor that sits directly in one of `holders`."""
     for holder in holders:
-        if isinstance(holder, dict | list | deque | types.CellType):
+        if isinstance(holder, dict | list | deque | types.CellType) or has_slots(holder):
             for key, item in list(entries(holder)):
                 if (new := _replaced(item, replace)) is not item:
                     store(holder, key, new)
@@ -145,4 +167,7 @@ def _replaced(item: Any, replace: Callable[[Tensor], Tensor]) -> Any:
     if type(item) is tuple:
         items = tuple(_replaced(part, replace) for part in item)
         return item if all(map(is_, items, item)) else items
+    if type(item) in (FrozenDict, types.MappingProxyType):
+        table = {key: _replaced(part, replace) for key, part in item.items()}
+        return item if all(map(is_, table.values(), item.values())) else type(item)(table)
     return replace(item) if isinstance(item, Tensor) else item

@@ -1,4 +1,4 @@
-"""What the traces know about Python's bytecode, which changes with each release (3.11 to 3.14)."""
+"""What the traces know about Python's bytecode, which changes with each release (3.11 to 3.15)."""
 
 from __future__ import annotations
 
@@ -90,7 +90,10 @@ def _decode(code: CodeType) -> Iterator[Operation]:
                 yield Operation(name, variable, raw.offset, effect, False, is_branch, raw)
         elif raw.opname != "EXTENDED_ARG":
             effect, takes_name = dis.stack_effect(raw.opcode, raw.arg), raw.opcode in dis.hasname
-            yield Operation(raw.opname, raw.argval, raw.offset, effect, takes_name, is_branch, raw)
+            # Python 3.15 loads `None`, `True` and the like as it loads the builtin `any`.
+            is_literal = raw.opname == "LOAD_COMMON_CONSTANT" and not callable(raw.argval)
+            name = "LOAD_CONST" if is_literal else raw.opname
+            yield Operation(name, raw.argval, raw.offset, effect, takes_name, is_branch, raw)
 
 
 def _position_of(steps: list[Operation], offset: int) -> int:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Size, Tensor, nn
 
+from ..compat.new_types import FrozenDict
 from ..compat.signatures import signature_of
 from ..compat.torch_private import OPERATORS, schemas_of
 
@@ -120,7 +121,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, (list, tuple)):  # A union would be built anew in each call.
         for item in value:
             yield from tensors_in(item)
-    elif isinstance(value, dict):
+    elif isinstance(value, (dict, FrozenDict)):
         yield from tensors_in(list(value.values()))
     elif isinstance(value, slice):
         yield from tensors_in((value.start, value.stop, value.step))
@@ -132,6 +133,8 @@ def map_leaves(convert: Callable[[Any], Any], value: Any) -> Any:
         return type(value)([map_leaves(convert, item) for item in value])
     if type(value) is dict:
         return {key: map_leaves(convert, item) for key, item in value.items()}
+    if type(value) is FrozenDict:
+        return FrozenDict(map_leaves(convert, dict(value)))
     if type(value) is slice:
         return slice(*map_leaves(convert, (value.start, value.stop, value.step)))
     if isinstance(value, tuple) and next(tensors_in(value), None) is not None:

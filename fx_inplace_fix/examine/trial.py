@@ -21,7 +21,13 @@ from ..compat.torch_private import tree_map_only
 from ..effects.calls import map_tensors
 from ..errors import InplaceError, UsageError
 from ..ir.causes import REFUSED
+from ..ir.hazard import Unexamined
 from ..ir.site import call_model
+
+_NO_OUTPUT = Unexamined(
+    "the backward pass, because no tensor was found in the model's output",
+    "Use `fx-inplace-fix run` on the script that trains it, or `diagnose()` around a step.",
+)
 
 
 def examples_of(model: nn.Module, inputs: Any, kwargs: Any) -> Call | None:
@@ -52,7 +58,7 @@ def examples_of(model: nn.Module, inputs: Any, kwargs: Any) -> Call | None:
 @contextmanager
 def trial(model: nn.Module, examples: Call) -> Iterator[Call]:
     """Gives copies of the examples. Whatever the block does to the model is undone."""
-    arguments = examples.args, dict(examples.kwargs)
+    arguments = [examples.args, dict(examples.kwargs)]  # The sandbox can swap a list's items.
     with sandbox(model, arguments) as copies, warnings.catch_warnings(action="ignore"):
         yield Call(*map_tensors(copies, arguments))
 
@@ -84,7 +90,10 @@ def observe(model: nn.Module, examples: Call) -> Monitor:
     """Watches two calls and their backward pass. The second shows the next call's writes."""
     monitor = Monitor(keep_going=True)
     with trial(model, examples) as first, suppress(InplaceError), misfit_explained():
-        second = Call(*tree_map_only(Tensor, Copies(), (first.args, first.kwargs)))
+        copies = Copies()
+        # Each of the two knows containers that the other does not.
+        arguments = tree_map_only(Tensor, copies, (first.args, first.kwargs))
+        second = Call(*map_tensors(copies, arguments))
         try:
             with new_scope(Policy(monitors=(monitor,)), is_separate=True).block():
                 _call_twice_and_differentiate(model, first, second, monitor)
@@ -102,6 +111,8 @@ def _call_twice_and_differentiate(
         call_model(model, *second.args, **second.kwargs)
     # The caller may also go on with an argument that forward has written.
     outputs += [tensor for tensor in tensors_of((first.args, first.kwargs)) if not tensor.is_leaf]
+    if not outputs:
+        monitor.log.skip(_NO_OUTPUT)
     outputs = [output for output in outputs if output.requires_grad]
     try:
         call_model(torch.autograd.backward, outputs, [torch.ones_like(o) for o in outputs])

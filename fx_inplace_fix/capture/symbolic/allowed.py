@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ...compat.new_types import FrozenDict
 from ...compat.torch_private import is_native_function
 from ...compat.tracing import tags_new_modules
 from ...ir.site import Owner, owner_of, path_in_torch
@@ -45,6 +46,7 @@ _BUILTINS = frozenset(
 _MODULES = frozenset({"math", "cmath", "_operator", "_functools", "_abc", "_typing", "_warnings"})
 _OWNERS = (
     *(str, bytes, int, float, complex, tuple, frozenset, slice, range, list, dict, set),
+    FrozenDict,
     types.MappingProxyType,
     types.GeneratorType,
 )

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ...compat.new_types import FrozenDict, Sentinel
 from ...compat.torch_private import OPERATORS
 from ...ir.site import is_model_code
 from .signature import CONSTANTS
@@ -17,6 +18,7 @@ from .signature import CONSTANTS
 _INERT = (
     *CONSTANTS,
     *OPERATORS,
+    Sentinel,
     bytes,
     range,
     re.Pattern,
@@ -31,7 +33,10 @@ _INERT = (
 )
 _INERT_NAMES = {"ufunc", "_ArrayFunctionDispatcher", "_tuplegetter"}  # Of NumPy and named tuples.
 # Bases whose state is all in plain sight.
-_OPEN_BASES = OrderedDict, defaultdict, dict, list, tuple, set, frozenset, types.SimpleNamespace
+_OPEN_BASES = (
+    *(OrderedDict, defaultdict, dict, FrozenDict),
+    *(list, tuple, set, frozenset, types.SimpleNamespace),
+)
 WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),

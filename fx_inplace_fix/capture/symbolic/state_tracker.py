@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...compat.new_types import FrozenDict, LazyImport, is_imported
 from ...compat.torch_private import CHILDREN, TENSOR_TABLES
 from ...ir.site import Instruction, Place, place_at
 from ..models import is_layer_class
@@ -174,6 +175,8 @@ class StateTracker:
         if not isinstance(table, list) and key not in table:
             return self.preconditions.equal.add(table.__contains__, key)
         value = table[key]
+        if type(value) is LazyImport and _is_globals(table) and is_imported(value):
+            value = table[key] = value.resolve()  # Its first use would do this, and void the trace.
         if key in TENSOR_TABLES and id(value) in self.owners:  # As `parameters()` reads it.
             return self._visit_items(value, key)
         if isinstance(value, Tensor):
@@ -184,7 +187,7 @@ class StateTracker:
             self.preconditions.identical.add(table.__getitem__, key)
         self.pending.append((value, name or key))
         substitute = self.substitute(value)
-        # A module's globals belong to all threads, and are never touched.
+        # A module's globals belong to all threads, and never get a stand-in.
         if substitute and isinstance(table, dict | list) and not _is_globals(table):
             self.swapped.append((table, key, value))
             table[key] = substitute
@@ -211,6 +214,8 @@ class StateTracker:
             self._refuse(name)
         if type(value) is type(torch.FloatTensor):
             self.legacy_types.append(value)
+        elif type(value) is LazyImport:  # It may be for another path, and not even be installed.
+            raise Untraceable(f"`{name}` is imported lazily", self.place_of(name))
         elif type(value) in WRAPPERS:
             self.pending += [(getattr(value, part), name) for part in WRAPPERS[type(value)]]
         elif isinstance(value, types.FunctionType):
@@ -295,6 +300,8 @@ class StateTracker:
         self.pending.append((cls, name))
         if isinstance(value, dict | list | tuple | set | frozenset):
             self._visit_items(value, name)
+        elif isinstance(value, FrozenDict):
+            self._visit_items((*value, *value.values()), name)
         if isinstance(value, nn.Module):
             self._visit_module(value, name)
         elif hasattr(value, "__dict__") and cls is not OrderedDict:

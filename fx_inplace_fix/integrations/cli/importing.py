@@ -63,7 +63,8 @@ def _root_of(path: Path) -> Path:
 def _import_file(name: str, path: Path) -> ModuleType:
     name = f"{name}_target" if name in sys.modules else name  # A `types.py` is the user's own.
     loader = importlib.machinery.SourceFileLoader(name, str(path))
-    spec = importlib.util.spec_from_file_location(name, path, loader=loader)
+    # The stubs still ask for `load_module`, which Python 3.15 has removed.
+    spec = importlib.util.spec_from_file_location(name, path, loader=loader)  # type: ignore[arg-type]
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     loader.exec_module(module)

@@ -156,7 +156,7 @@ class Expressions:
         own = {name for loop in node.generators for name in names_in(loop.target)}
         outer, outer_locals = {name: self.state.get(name) for name in own}, self.locals
         self.locals = self.locals | own
-        items = [node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]
+        items = operands_in(node)  # `{**table for table in tables}` has a key and no value.
         self.state[node] = NOTHING
         for _ in range(2):  # The second turn reads what the first has made stale.
             for loop in node.generators:
