@@ -104,7 +104,8 @@ def sandbox(*roots: Any) -> Iterator[Copies]:
     containers = dict, list, set, deque, types.CellType
     holders = (v for v in found if isinstance(v, containers) or has_slots(v) or is_users_class(v))
     saved = [ShallowCopy(holder) for holder in holders]
-    classes = [(v, type(v)) for v in found if isinstance(v, nn.Module)]  # Lazy layers change class.
+    # Lazy layers change class. A weak proxy passes `isinstance`, but has none to set.
+    classes = [(v, type(v)) for v in found if issubclass(type(v), nn.Module)]
     generators = [(v, v.get_state()) for v in found if isinstance(v, torch.Generator)]
     stored = [
         (function.__globals__, name, value)

@@ -66,7 +66,10 @@ def has_slots(value: Any) -> bool:
 
 def _filled_slots(holder: Any) -> Iterator[tuple[types.MemberDescriptorType, Any]]:
     for base in type(holder).__mro__:
-        for member in vars(base).values() if "__slots__" in vars(base) else ():
+        # The slots of a converted model hold its graphs and plans, which are not the model's state.
+        if "__slots__" not in vars(base) or base.__module__.startswith("fx_inplace_fix."):
+            continue
+        for member in vars(base).values():
             if isinstance(member, types.MemberDescriptorType):
                 with suppress(AttributeError):  # The slot is empty.
                     yield member, member.__get__(holder)

@@ -1,5 +1,6 @@
 """Tensors are found, and kept from harm, in whatever object holds them."""
 
+import weakref
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -61,3 +62,9 @@ def test_a_trial_leaves_such_an_argument_alone(wrap, unwrap):
 def test_an_output_without_a_tensor_is_no_all_clear(wrap):
     report = analyze(broken(wrap), batch())
     assert "no tensor was found" in str(report) and "No hazards found" not in str(report)
+
+
+def test_a_layer_may_refer_to_its_parent_by_a_weak_proxy():
+    model = broken(lambda hidden: hidden)
+    vars(model.a)["parent"] = weakref.proxy(model)
+    verify(model, make_autograd_safe(model, batch()), batch())

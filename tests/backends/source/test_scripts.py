@@ -1,7 +1,7 @@
 """Patches from a real run, for writes in losses, hooks and loop code."""
 
 import textwrap
-import types
+from importlib.util import module_from_spec, spec_from_file_location
 
 import pytest
 import torch
@@ -167,7 +167,7 @@ SCRIPTS = {
 
 
 def execute(path):
-    script = types.ModuleType("script")
+    script = module_from_spec(spec_from_file_location("script", path))
     exec(compile(path.read_bytes(), path, "exec"), vars(script))
     return [weight.grad for weight in script.model.parameters()], script.kept
 
