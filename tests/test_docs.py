@@ -20,6 +20,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_python_examples_run(page, folder):
     (folder / "example.py").write_text("\n".join(blocks(page, "python")))
@@ -27,6 +28,7 @@ def test_python_examples_run(page, folder):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", [b for page in PAGES for b in blocks(page, "console")])
 def test_console_output_is_real(block, folder):
     command, _, expected = block.partition("\n")

@@ -16,6 +16,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from fx_inplace_fix import analyze, copy_on_write, diagnose, make_autograd_safe
 from fx_inplace_fix.effects.calls import map_tensors, tensors_in
 
+pytestmark = pytest.mark.slow
 SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 1))
 OPS = [
     op
